@@ -1,0 +1,3 @@
+from lens_binding.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Running the model: batching, and skipping whatever work an edit cannot affect."""

@@ -1,0 +1,91 @@
+"""Left-padded batches, sized to a memory budget.
+
+Left padding makes every row end in the last column, so the engine counts tokens from the end.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from lens_binding.model.adapter import Adapter, PaddingMask, Tokens
+
+CPU_BYTES = 2 * 2**30
+# Two cores multiply matrices at full speed from about 256 rows, and larger steps leave the cache.
+CPU_STEP_TOKENS = 1024
+GPU_STEP_TOKENS = 32768
+
+
+class Batch(NamedTuple):
+    tokens: Tokens
+    mask: PaddingMask
+
+
+def pad(sequences: Sequence[Sequence[int]], device: torch.device) -> Batch:
+    width = max(map(len, sequences))
+    tokens = [[0] * (width - len(ids)) + list(ids) for ids in sequences]
+    starts = torch.tensor([width - len(ids) for ids in sequences], device=device)
+    mask = torch.arange(width, device=device) >= starts[:, None]
+    return Batch(torch.tensor(tokens, device=device), mask)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Half of the memory is for the step under way, and half for what is kept between steps."""
+
+    adapter: Adapter
+    memory_gb: float | int | None = None
+    batch_size: int | None = None
+
+    @property
+    def step_tokens(self) -> int:
+        return CPU_STEP_TOKENS if self.adapter.device.type == "cpu" else GPU_STEP_TOKENS
+
+    def rows_per_step(self, length: int, computed: int, unembedded: int) -> int:
+        """For rows of `length` tokens, of which so many are computed and so many unembedded."""
+        shape = self.adapter.shape
+        per_token = 5 * shape.d_mlp + 12 * shape.d_model + 4 * shape.n_heads * length
+        keys_and_values = 4 * length * shape.n_heads * shape.d_head
+        floats = computed * per_token + keys_and_values + 3 * unembedded * shape.d_vocab
+        return min(self._rows(4 * floats), max(1, self.step_tokens // computed))
+
+    def rows_kept(self, length: int) -> int:
+        """For rows whose residual stream, keys, values and one donor are kept at every layer."""
+        shape = self.adapter.shape
+        per_token = 2 * shape.d_model + 2 * shape.n_kv_heads * shape.d_head + length
+        return self._rows(length * shape.n_layers * per_token * self.adapter.dtype.itemsize)
+
+    def rows_of_logits(self) -> int:
+        return min(self._rows(12 * self.adapter.shape.d_vocab), self.step_tokens // 4)
+
+    def _rows(self, bytes_per_row: int) -> int:
+        rows = max(1, int(self._bytes() / 2 / bytes_per_row))
+        return min(rows, self.batch_size or rows)
+
+    def _bytes(self) -> float:
+        device = self.adapter.device
+        if self.memory_gb is not None:
+            return self.memory_gb * 2.0**30
+        if device.type != "cuda":
+            return float(CPU_BYTES)
+        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return (torch.cuda.mem_get_info(device)[0] + reusable) / 2
+
+
+def batches(
+    lengths: Sequence[int], capacity: Callable[[int], int], ragged: bool
+) -> Iterator[list[int]]:
+    """Indices, longest first, in batches of at most `capacity(longest)` and of like length."""
+    batch: list[int] = []
+    longest = limit = 0
+    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        too_short = lengths[index] < (longest / 2 if ragged else longest)
+        if batch and (len(batch) == limit or too_short):
+            yield batch
+            batch = []
+        if not batch:
+            longest, limit = lengths[index], capacity(lengths[index])
+        batch.append(index)
+    if batch:
+        yield batch

@@ -1,0 +1,102 @@
+"""An adapter, with the shortcuts that it may take and the memory that it may use."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any
+
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from lens_binding.engine.batching import Batch, Budget
+from lens_binding.model.adapter import Adapter, Hook
+from lens_binding.model.passes import last_block_only_at, run_through
+from lens_binding.recipes.site import Site
+
+
+class Shortcut(StrEnum):
+    PADDING = "padding"
+    """Batch prompts of different lengths."""
+    EARLY_STOP = "early_stop"
+    """Stop after the last layer that is read."""
+    UNEMBED = "partial_unembed"
+    """Unembed only the positions and tokens that are scored."""
+    RESUME = "resume"
+    """Start an edited run at its first edited layer."""
+    PREFIX = "shared_prefix"
+    """Start it at its first edited token, reusing the keys and values before that."""
+    SHARED_QKV = "shared_qkv"
+    """Project once for variants that are alike until an edit inside their first block."""
+    LAST_BLOCK = "last_block"
+    """Finish the last block only where logits are read."""
+    FUSED_GELU = "fused_gelu"
+    KV_CACHE = "kv_cache"
+    """Generate with the model's cache."""
+
+
+@dataclass(frozen=True)
+class Logits:
+    """The logits of a batch's last tokens, unembedded only when and where they are asked for."""
+
+    adapter: Adapter
+    state: Float[Tensor, "batch tail width"]
+    unembedded: bool
+
+    def all(self) -> Float[Tensor, "batch tail vocab"]:
+        return self.state.float() if self.unembedded else self.adapter.logits(self.state)
+
+    def of(self, tokens: Int[Tensor, "batch token"]) -> Float[Tensor, "batch token"]:
+        """Some of the logits at the last position."""
+        last = self.state[:, -1:]
+        if self.unembedded:
+            return last[:, 0].gather(1, tokens.to(last.device)).float()
+        vocabulary, columns = tokens.unique(return_inverse=True)
+        logits = self.adapter.logits(last, vocabulary)[:, 0]
+        return logits.gather(1, columns.to(logits.device))
+
+
+@dataclass(frozen=True)
+class Engine:
+    adapter: Adapter
+    shortcuts: frozenset[Shortcut]
+    budget: Budget
+    advance: Callable[[float], Any] = lambda prompts: None
+    """Told how many more prompts' worth of work is done."""
+
+    def may(self, shortcut: Shortcut) -> bool:
+        return shortcut in self.shortcuts
+
+    def quiet(self) -> "Engine":
+        return replace(self, advance=lambda prompts: None)
+
+    def suited_to(self, sites: set[Site]) -> "Engine":
+        """Give up the shortcuts under which these hooks would see something else."""
+        if not all(site.is_standard for site in sites):
+            return replace(self, shortcuts=frozenset())
+        if any(site.is_attention for site in sites):  # padding would shift their keys
+            return replace(self, shortcuts=self.shortcuts - {Shortcut.PADDING})
+        return self
+
+    @contextmanager
+    def running(self, hooks: Mapping[str, Hook], tail: int | None = None) -> Iterator[None]:
+        """Set the model up for one pass, of which only the last `tail` logits will be read."""
+        with ExitStack() as stack:
+            stack.enter_context(self.adapter.hooked(hooks))
+            if self.may(Shortcut.FUSED_GELU):
+                stack.enter_context(self.adapter.fused_gelu())
+            if tail and self.may(Shortcut.LAST_BLOCK):
+                stack.enter_context(last_block_only_at(self.adapter, tail))
+            yield
+
+    def forward(
+        self, batch: Batch, hooks: Mapping[str, Hook], tail: int, cache: Any = None
+    ) -> Logits:
+        """One pass through every layer, for the logits of the last `tail` tokens."""
+        adapter, lazily = self.adapter, self.may(Shortcut.UNEMBED)
+        with self.running(hooks, tail):
+            if lazily:
+                state = run_through(adapter, adapter.shape.n_layers - 1, *batch, cache)
+            else:
+                state = adapter.forward(*batch, cache)
+        return Logits(adapter, state[:, -tail:].clone(), unembedded=not lazily)

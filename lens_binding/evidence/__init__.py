@@ -1,0 +1,1 @@
+"""From numbers to verdicts: splits, intervals and claims."""

@@ -1,0 +1,302 @@
+"""The lens: a model, and everything that users and plugins ask of it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from lens_binding.engine.batching import Budget
+from lens_binding.engine.capture import capture
+from lens_binding.engine.checks import Checked, check_shortcuts
+from lens_binding.engine.engine import Engine
+from lens_binding.engine.fwd_hooks import fwd_hooks
+from lens_binding.engine.generate import generate, sampler
+from lens_binding.engine.metrics import Scoring
+from lens_binding.engine.placement import place, place_edits
+from lens_binding.engine.scoring import Metric
+from lens_binding.engine.sweep import Sweep
+from lens_binding.errors import LensError
+from lens_binding.model import text
+from lens_binding.model.adapter import Shape
+from lens_binding.model.loading import adapt, load
+from lens_binding.recipes.positions import At, Each, Every, Positions
+from lens_binding.recipes.recipe import Recipe, Recipes
+from lens_binding.recipes.site import Site
+from lens_binding.results.provenance import versions
+from lens_binding.results.result import Result
+from lens_binding.stimuli.alignment import first_difference, partners
+from lens_binding.stimuli.pairs import Pairs
+from lens_binding.stimuli.prompt import Chat, Prompt
+from lens_binding.study import Study, configure
+
+Prompts = Any
+"""One text, or a sequence in which each prompt is text, a `lens.chat(...)` or token ids."""
+
+
+def attach(
+    model: Any,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    memory_gb: float | int | None = None,
+    batch_size: int | None = None,
+    shortcuts: bool = True,
+    progress: bool = True,
+) -> "Lens":
+    """A lens on a HookedTransformer, a TransformerBridge, a hub name or a folder.
+
+    `memory_gb` bounds the working memory beside the weights, and `batch_size` the rows in a pass.
+    With `shortcuts=False`, every run is a plain hooked forward pass.
+    """
+    for name, value in {"memory_gb": memory_gb, "batch_size": batch_size}.items():
+        if value is not None and not value > 0:
+            raise LensError(f"{name} is {value}. Give a positive number, or leave it out.")
+    return Lens(load(model, device, dtype), memory_gb, batch_size, shortcuts, progress)
+
+
+class Lens:
+    def __init__(
+        self,
+        model: Any,
+        memory_gb: float | int | None,
+        batch_size: int | None,
+        shortcuts: bool,
+        progress: bool,
+    ) -> None:
+        self.model = model
+        self.memory_gb, self.batch_size = memory_gb, batch_size
+        self.shortcuts, self.progress = shortcuts, progress
+        self.shape: Shape = adapt(model).shape
+        self._checked: tuple[Any, Checked] | None = None
+
+    def __repr__(self) -> str:
+        return f"Lens({self.model.cfg.model_name!r}, {self.shape})"
+
+    # Text.
+
+    def tokenise(self, prompts: Prompts) -> list[Prompt]:
+        """The prompts as the model will see them. Any call accepts these in place of text."""
+        return text.tokenise(self.model, prompts)
+
+    def tokens(self, prompt: Any) -> list[str]:
+        """One prompt's tokens as text, at the indices that positions refer to."""
+        return [self.decode([id_]) for id_ in self.tokenise([prompt])[0].ids]
+
+    def answer_tokens(self, prompt: Any, answers: Sequence[str | int]) -> list[list[str]]:
+        """The tokens that are scored for each of a prompt's answers."""
+        found = text.answer_tokens(self.model, self.tokenise([prompt])[0], answers)
+        return [[self.decode([id_]) for id_ in ids] for ids in found]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return text.decode(self.model, ids)
+
+    def chat(self, messages: str | Sequence[Mapping[str, str]], reply: str = "") -> Chat:
+        """A user's message, or a conversation, in the model's template, and the reply's start."""
+        return text.chat(self.model, messages, reply)
+
+    def locate(self, prompts: Prompts, at: Positions) -> list[list[int]]:
+        """The chosen token indices of each prompt."""
+        return at.find_all(self.tokenise(prompts))
+
+    def align(self, pairs: Pairs) -> tuple[Positions, Positions]:
+        """The clean tokens, and the corrupt ones that they patch, from where each pair differs."""
+        matched = []
+        for clean, corrupt in zip(*self._sides(pairs), strict=True):
+            start = first_difference(clean, corrupt)
+            matched.append([p for p in partners(clean, corrupt, pairs.align) if p[1] >= start])
+        source, target = (Each([At([p[i] for p in row]) for row in matched]) for i in (0, 1))
+        return source, target
+
+    def check(self, pairs: Pairs) -> None:
+        """Raise any error that these pairs would cause in a sweep, without running the model."""
+        clean, corrupt = self._sides(pairs)
+        for sides in zip(clean, corrupt, strict=True):
+            partners(*sides, pairs.align)
+        for prompts in (clean, corrupt):
+            Scoring.prepare(self.model, "logit_diff", prompts, pairs.answer, pairs.foil, clean)
+
+    # Running.
+
+    def capture(
+        self,
+        prompts: Prompts,
+        sites: Site | Recipe | Sequence[Site | Recipe],
+        at: Positions | None = None,
+        *,
+        under: Recipes = (),
+    ) -> Any:
+        """Activations as (token, ...), prompt after prompt. A list of sites gives a list.
+
+        A site is read `at` these tokens, or at every one; a recipe is read at its own. `under`
+        edits the run. Tensors come back on the CPU, and half precision as float32.
+        """
+        tokenised = self.tokenise(prompts)
+        single = isinstance(sites, Site | Recipe)
+        wanted = [sites] if isinstance(sites, Site | Recipe) else list(sites)
+        recipes = [s if isinstance(s, Recipe) else Recipe(s, at or Every()) for s in wanted]
+        if not recipes or any(recipe.edit for recipe in recipes):
+            raise LensError("Give `capture` one or more sites to read, and any edits as `under`.")
+        with self._engine("Capturing", len(tokenised)) as engine:
+            reads = [place(engine.adapter, recipe, tokenised) for recipe in recipes]
+            reads = [replace(read, continues=False) for read in reads]
+            edits = place_edits(engine.adapter, under, tokenised)
+            found: list[Tensor] = capture(engine, tokenised, reads, edits, torch.device("cpu"))
+        for index, values in enumerate(found):
+            found[index] = values.to(torch.promote_types(values.dtype, torch.float32))
+        return found[0] if single else found
+
+    def logits(self, prompts: Prompts, *, under: Recipes = ()) -> Tensor:
+        """The next token's logits, as (prompt, vocab)."""
+        scores = self.score(prompts, metric=lambda logits, examples: logits, under=under)
+        return torch.from_numpy(scores.values)
+
+    def score(
+        self,
+        prompts: Prompts,
+        answer: Any = None,
+        foil: Any = None,
+        *,
+        metric: str | Metric | None = None,
+        under: Recipes = (),
+    ) -> xr.DataArray:
+        """One run's value for each prompt. The arguments are those of `scan`."""
+        return self.scan(prompts, [under], answer, foil, metric=metric).isel(variant=0, drop=True)
+
+    def scan(
+        self,
+        prompts: Prompts,
+        variants: Iterable[Recipes] | Mapping[Any, Recipes],
+        answer: Any = None,
+        foil: Any = None,
+        *,
+        metric: str | Metric | None = None,
+    ) -> xr.DataArray:
+        """Score the prompts under each variant, as (example, variant). `[]` is the unedited run.
+
+        The metric is "logit_diff" if there is a foil, "log_prob" if there is only an answer, and
+        else "kl" from the unedited run. It may also be "prob", or a function of (logits, examples).
+        """
+        tokenised = self.tokenise(prompts)
+        named = dict(variants) if isinstance(variants, Mapping) else dict(enumerate(variants))
+        if not named:
+            raise LensError("There are no variants. Give a list of recipes, or of lists of them.")
+        metric = metric or (
+            "kl" if answer is None else "log_prob" if foil is None else "logit_diff"
+        )
+        scoring = Scoring.prepare(self.model, metric, tokenised, answer, foil, tokenised)
+        with self._engine("Scoring", len(tokenised)) as engine:
+            placed = [place_edits(engine.adapter, recipes, tokenised) for recipes in named.values()]
+            values = scoring.scan(engine, placed).numpy()
+        dims = ["example", "variant", *(f"value_{axis}" for axis in range(values.ndim - 2))]
+        labels = np.fromiter(named, dtype=object) if isinstance(variants, Mapping) else list(named)
+        return xr.DataArray(values, {"example": range(len(values)), "variant": labels}, dims)
+
+    def sweep(
+        self,
+        pairs: Pairs,
+        over: str = "head",
+        *,
+        by_position: bool = False,
+        edit: str = "patch",
+        metric: str | Metric = "logit_diff",
+        layers: Iterable[int] | None = None,
+    ) -> xr.DataArray:
+        """Edit one cell at a time, and score each example, as (example, layer[, head][, position]).
+
+        "patch" puts one clean activation into the corrupt run. "zero", "mean" and "position_mean"
+        ablate it in the clean run. The coordinate `baseline` holds the score with no edit.
+        """
+        clean, corrupt = self._sides(pairs)
+        prompts = corrupt if edit == "patch" else clean
+        chosen = list(map(int, range(self.shape.n_layers) if layers is None else layers))
+        sweep = Sweep(over, by_position, edit, chosen, clean, prompts, pairs.align)
+        scoring = Scoring.prepare(self.model, metric, prompts, pairs.answer, pairs.foil, clean)
+        with self._engine(f"Sweeping {over}", len(pairs)) as engine:
+            return sweep.run(engine, scoring)
+
+    def generate(
+        self,
+        prompts: Prompts,
+        *,
+        under: Recipes = (),
+        max_new_tokens: int = 20,
+        temperature: float | int = 0.0,
+        seed: int = 0,
+    ) -> list[str]:
+        """Each prompt's continuation, up to the end-of-text token. Greedy by default."""
+        tokenised = self.tokenise(prompts)
+        if max_new_tokens < 1 or temperature < 0:
+            raise LensError("Give max_new_tokens of 1 or more, and a temperature of 0 or more.")
+        for prompt in tokenised:
+            text.check_fits(self.model, prompt, following=max_new_tokens - 1)
+        choose, stops = sampler(temperature, seed, len(tokenised)), text.stop_tokens(self.model)
+        with self._engine("Generating", len(tokenised)) as engine:
+            edits = place_edits(engine.adapter, under, tokenised)
+            written = generate(engine, tokenised, edits, max_new_tokens, choose, stops)
+        return [
+            text.continuation(self.model, prompt, ids)
+            for prompt, ids in zip(tokenised, written, strict=True)
+        ]
+
+    def fwd_hooks(self, recipes: Recipes, prompts: Prompts) -> list[tuple[str, Callable[..., Any]]]:
+        """The recipes as hooks for `model.run_with_hooks(prompts, ...)` or `model.hooks(...)`."""
+        adapter, tokenised = adapt(self.model), self.tokenise(prompts)
+        return fwd_hooks(adapter, tokenised, place_edits(adapter, recipes, tokenised))
+
+    # Studies.
+
+    def run(self, study: str | Study, *, preset: str | None = None, **params: Any) -> Result:
+        """Run a study, given by name or as an instance. Keywords set its parameters."""
+        configured = configure(study, preset, params)
+        return configured.stamp(configured.run(self), self.provenance())
+
+    def provenance(self) -> dict[str, Any]:
+        """The model, the shortcuts that are used on it now, and the libraries' versions."""
+        with self._engine("Checking", 1) as engine:
+            adapter, checked = engine.adapter, self._shortcuts(engine.adapter)
+        return {
+            **adapter.describe(),
+            "dtype": str(adapter.dtype).removeprefix("torch."),
+            "device": str(adapter.device),
+            "shortcuts": sorted(map(str, checked.kept)),
+            "shortcuts_dropped": dict(checked.dropped),
+            "versions": versions(),
+        }
+
+    def _sides(self, pairs: Pairs) -> tuple[list[Prompt], list[Prompt]]:
+        if not isinstance(pairs, Pairs):
+            raise LensError(f"Expected lb.Pairs, not a {type(pairs).__name__}. See lb.Pairs.read.")
+        clean, corrupt = (
+            text.tokenise(self.model, s, pairs.rows) for s in (pairs.clean, pairs.corrupt)
+        )
+        return clean, corrupt
+
+    def _shortcuts(self, adapter: Any) -> Checked:
+        if not self.shortcuts:
+            return Checked.none("switched off")
+        if adapter.has_user_hooks():
+            return Checked.none("the model has hooks of the user's")
+        if self._checked is None or self._checked[0] != adapter.settings():
+            self._checked = adapter.settings(), check_shortcuts(adapter)
+        return self._checked[1]
+
+    @contextmanager
+    def _engine(self, doing: str, prompts: int) -> Iterator[Engine]:
+        adapter = adapt(self.model)  # afresh, since the user may have changed the model
+        layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+        # The slack keeps rounding from carrying the count past the total.
+        total, hidden = prompts * (1 + 1e-9), not self.progress
+        with (
+            adapter.evaluating(),
+            tqdm(
+                None, doing, total, leave=False, disable=hidden, delay=0.5, bar_format=layout
+            ) as bar,
+        ):
+            budget = Budget(adapter, self.memory_gb, self.batch_size)
+            yield Engine(adapter, self._shortcuts(adapter).kept, budget, bar.update)

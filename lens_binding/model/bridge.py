@@ -1,0 +1,77 @@
+"""The adapter for TransformerBridge, which wraps a Hugging Face model or a native one."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers import DynamicCache
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from lens_binding.model.adapter import Adapter, PaddingMask, Tokens
+from lens_binding.model.prefix import KeyValues
+
+CACHE_KEYWORDS = ("past_key_values", "layer_past", "cache")
+TOKEN_AXES = {"attention_mask": -2, "position_ids": -1, "position_embeddings": -2}
+
+
+class BridgeAdapter(Adapter):
+    def forward(
+        self, tokens: Tokens, mask: PaddingMask, cache: Any = None
+    ) -> Float[Tensor, "batch pos vocab"]:
+        caching = {"use_cache": False} if cache is None else {"past_key_values": cache}
+        return self.model(tokens, attention_mask=mask.long(), **caching)
+
+    def new_cache(self, batch: int) -> Any:
+        return DynamicCache()
+
+    def block_arguments(
+        self, layer: int, args: tuple[Any, ...], kwargs: dict[str, Any], cache: KeyValues | None
+    ) -> dict[str, Any]:
+        names = _parameter_names(self.blocks[layer].original_component.__class__)
+        named = dict(zip(names[1:], args, strict=False)) | kwargs
+        if cache is None:
+            return named
+        keyword = next((name for name in CACHE_KEYWORDS if name in names), CACHE_KEYWORDS[0])
+        return named | {keyword: cache}
+
+    def crop_argument(self, name: str, value: Tensor, cut: int) -> Tensor:
+        if name not in TOKEN_AXES:
+            raise RuntimeError(f"its blocks take a tensor {name!r} of unknown layout")
+        axis = TOKEN_AXES[name]
+        return value.narrow(axis, cut, value.shape[axis] - cut)
+
+    def unembedding(self) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"] | None]:
+        head = self.model.unembed.original_component
+        return head.weight, head.bias
+
+    def cap_logits(self, logits: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+        return self.model.adapter.apply_output_logits_transform(logits)
+
+    def spelled_out_gelus(self) -> list[tuple[Any, str]]:
+        return [(m, "forward") for m in self.modules if isinstance(m, NewGELUActivation)]
+
+    def describe(self) -> dict[str, Any]:
+        config = getattr(self.model.original_model, "config", None)
+        return {
+            "model": self.model.cfg.model_name,
+            "model_class": "TransformerBridge",
+            "revision": getattr(config, "_commit_hash", None),
+            "weight_processing": "compatibility mode" if self.model.compatibility_mode else "none",
+        }
+
+    def projections(self, layer: int, letters: str) -> list[nn.Module]:
+        attention = getattr(self.blocks[layer], "attn", None)
+        parts = (getattr(attention, letter, None) for letter in letters)
+        inner = (getattr(part, "original_component", None) for part in parts)
+        return [module for module in inner if isinstance(module, nn.Linear | Conv1D)]
+
+    def _roots(self) -> list[nn.Module]:
+        return [self.model, self.model.original_model]
+
+
+@cache
+def _parameter_names(block: Any) -> list[str]:
+    return list(inspect.signature(block.forward).parameters)[1:]

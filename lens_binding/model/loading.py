@@ -1,0 +1,86 @@
+"""From whatever the user hands to `attach` to a model and its adapter."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformer_lens.model_bridge import TransformerBridge
+
+from lens_binding.errors import LensError, first_line, unknown
+from lens_binding.model.adapter import Adapter
+from lens_binding.model.bridge import BridgeAdapter
+from lens_binding.model.hooked import HookedAdapter
+
+DTYPES = {
+    "float32": torch.float32,
+    "float64": torch.float64,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+}
+DECODERS_ONLY = "Use a decoder-only language model, such as openai-community/gpt2."
+
+
+def load(source: Any, device: str | torch.device | None, dtype: str | torch.dtype | None) -> Any:
+    """Load a name or folder as a bridge. A model is used as it is, and moved only on request."""
+    if isinstance(dtype, str):
+        if dtype not in DTYPES:
+            raise unknown("dtype", dtype, DTYPES)
+        dtype = DTYPES[dtype]
+    if device is not None:
+        _check_device(device)
+    if isinstance(source, str | os.PathLike):
+        source, device, dtype = _boot(os.fspath(source), device, dtype), None, None
+    _check_is_decoder(source)
+    for target in (device, dtype):
+        if target is not None:
+            source.to(target, print_details=False)
+    return source
+
+
+def adapt(model: Any) -> Adapter:
+    return BridgeAdapter(model) if isinstance(model, TransformerBridge) else HookedAdapter(model)
+
+
+def _boot(name: str, device: str | torch.device | None, dtype: torch.dtype | None) -> Any:
+    folder = Path(name).expanduser()
+    if name.startswith((".", "/", "~")) and not (folder / "config.json").is_file():
+        raise LensError(f"{name} has no config.json. Give a folder written by save_pretrained.")
+    try:
+        return TransformerBridge.boot_transformers(
+            str(folder) if folder.is_dir() else name, device=device, dtype=dtype or torch.float32
+        )
+    except OSError as error:
+        raise LensError(
+            f"Could not get the model {name!r} ({first_line(error)}). Check its name and your "
+            "connection, set HF_TOKEN if it is gated, or give a local folder."
+        ) from error
+    except Exception as error:
+        raise LensError(
+            f"TransformerLens could not load {name!r} ({first_line(error)}). {DECODERS_ONLY}"
+        ) from error
+
+
+def _check_device(device: str | torch.device) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise LensError(
+            f"Cannot use the device {device!r} ({first_line(error)}). Try 'cpu'."
+        ) from error
+
+
+def _check_is_decoder(model: Any) -> None:
+    classes = {cls.__name__ for cls in type(model).__mro__}
+    if not classes & {"TransformerBridge", "HookedTransformer"}:
+        raise LensError(
+            f"Cannot attach to a {type(model).__name__}. Give a decoder-only HookedTransformer or "
+            "TransformerBridge, a hub name or a folder."
+        )
+    config = getattr(getattr(model, "original_model", None), "config", None)
+    if (
+        getattr(config, "is_encoder_decoder", False)
+        or not getattr(getattr(model, "adapter", None), "supports_causal_loss", True)
+        or model.cfg.attention_dir != "causal"
+    ):
+        raise LensError(f"{model.cfg.model_name} is or has an encoder. {DECODERS_ONLY}")

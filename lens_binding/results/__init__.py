@@ -1,0 +1,1 @@
+"""What a study returns: how it is stored, and how it is shown."""

@@ -1,0 +1,52 @@
+const LOOK = {
+  layout: {
+    font: { family: "system-ui, 'Segoe UI', Roboto, sans-serif", size: 13, color: "#1b2430" },
+    colorway: ["#2563b0", "#c2412d", "#17693f", "#c98a12", "#7a4fb0", "#1597a5", "#98a2b0"],
+    margin: { t: 30, r: 10, b: 45, l: 55 },
+    legend: { orientation: "h", y: 1.02, yanchor: "bottom" },
+    xaxis: { automargin: true, gridcolor: "#eceff3", zerolinecolor: "#c5ccd6" },
+    yaxis: { automargin: true, gridcolor: "#eceff3", zerolinecolor: "#c5ccd6" },
+  },
+};
+
+const DRAW = {
+  plotly(box, spec) {
+    const layout = { ...spec.layout, template: LOOK };
+    const config = { responsive: true, displaylogo: false, toImageButtonOptions: { format: "svg" } };
+    return Plotly.newPlot(box, { data: spec.data, frames: spec.frames, layout, config });
+  },
+  circuitsvis(box, spec) {
+    spec.rows.forEach((props, row) => {
+      const holder = box.appendChild(document.createElement("div"));
+      holder.id = `${box.id}-${row}`;
+      CircuitsVis.render(holder.id, CircuitsVis[spec.view], props);
+    });
+  },
+};
+
+async function unpack(bundle) {
+  const bytes = Uint8Array.from(atob(bundle.textContent), (character) => character.charCodeAt(0));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const script = document.createElement("script");
+  script.textContent = await new Response(stream).text();
+  document.head.append(script);
+}
+
+async function drawAll() {
+  await Promise.all([...document.querySelectorAll("[data-bundle]")].map(unpack));
+  for (const box of document.querySelectorAll(".figure")) {
+    try {
+      await DRAW[box.dataset.library](box, JSON.parse(box.firstChild.textContent));
+    } catch (error) {
+      box.textContent = `This figure could not be drawn: ${error}`;
+    }
+  }
+  document.body.dataset.drawn = "true";
+}
+
+// In a notebook, grow the frame to fit.
+if (window.frameElement) {
+  const fit = () => (window.frameElement.style.height = `${document.body.offsetHeight}px`);
+  new ResizeObserver(fit).observe(document.body);
+}
+drawAll();

@@ -1,0 +1,27 @@
+"""Which clean token is patched into which corrupt one."""
+
+from lens_binding.errors import LensError
+from lens_binding.stimuli.pairs import Align
+from lens_binding.stimuli.prompt import Prompt
+
+
+def first_difference(clean: Prompt, corrupt: Prompt) -> int:
+    """The number of tokens with which both prompts begin."""
+    unlike = (i for i, (a, b) in enumerate(zip(clean.ids, corrupt.ids, strict=False)) if a != b)
+    return next(unlike, min(len(clean), len(corrupt)))
+
+
+def partners(clean: Prompt, corrupt: Prompt, align: Align) -> list[tuple[int, int]]:
+    """(clean position, corrupt position): the shared beginning, then the rest matched from the end.
+
+    So the last tokens of two names meet, and the longer name's other tokens have no partner.
+    """
+    if align == "exact" and len(clean) != len(corrupt):
+        raise LensError(
+            f"{corrupt} has {len(corrupt)} tokens, but its clean prompt has {len(clean)}, so they "
+            "cannot be aligned. Reword one, or match their ends with align='end' (--align end)."
+        )
+    shorter = min(len(clean), len(corrupt))
+    shared = min(first_difference(clean, corrupt), shorter - 1)  # the last tokens always meet
+    from_end = [(len(clean) - n, len(corrupt) - n) for n in range(shorter - shared, 0, -1)]
+    return [(position, position) for position in range(shared)] + from_end

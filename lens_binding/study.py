@@ -1,0 +1,97 @@
+"""A study: a frozen dataclass of parameters with one method, `run`."""
+
+import dataclasses
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
+
+from tyro.constructors import PrimitiveConstructorSpec
+
+from lens_binding import registry
+from lens_binding.errors import LensError, unknown
+from lens_binding.results.result import Result
+
+Data = Annotated[
+    Any,
+    PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="FILE",
+        instance_from_str=lambda words: Path(words[0]),
+        is_instance=lambda value: True,
+        str_from_instance=lambda value: [str(value)],
+    ),
+]
+"""The type of a study's `data` field: a file on the command line, and any value from Python."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study(ABC):
+    """Subclass this as a frozen dataclass. Its fields are its keywords and its flags."""
+
+    seed: int = 0
+    """Seeds the stimuli, the splits, the controls and the intervals."""
+
+    default_model: ClassVar[str] = "openai-community/gpt2"
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Named sets of parameters, such as "full"."""
+
+    @abstractmethod
+    def run(self, lens: Any) -> Result:
+        """Do the study. The lens adds its name, parameters and provenance to the result."""
+
+    def check(self) -> None:  # noqa: B027  (optional, so not abstract)
+        """Raise a LensError for bad parameters or data. It is called before the model loads."""
+
+    def require(self, **minimums: float | int) -> None:
+        """For `check`: refuse a parameter that is below its minimum."""
+        for name, minimum in minimums.items():
+            value = getattr(self, name)
+            if not isinstance(value, int | type(minimum)) or not value >= minimum:
+                kind = "a whole number" if isinstance(minimum, int) else "a number"
+                raise LensError(f"{name} is {value!r}. Give {kind}, {minimum} or more.")
+
+    def stamp(self, result: Result, provenance: Mapping[str, Any]) -> Result:
+        name = registry.name_of(type(self))
+        if not isinstance(result, Result):
+            raise LensError(f"{name} returned a {type(result).__name__}. Return an lb.Result.")
+        params = {f.name: _printable(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        provenance = {**provenance, "seed": self.seed, **result.provenance}
+        return dataclasses.replace(result, study=name, params=params, provenance=provenance)
+
+
+def preset_values(study: type[Study], preset: str | None) -> Mapping[str, Any]:
+    if preset is not None and preset not in study.presets:
+        raise unknown("preset", preset, study.presets or ["(this study has none)"])
+    return study.presets[preset] if preset else {}
+
+
+def configure(study: str | Study, preset: str | None, params: Mapping[str, Any]) -> Study:
+    """A checked study, from a name or an instance, a preset and then keywords."""
+    cls = registry.find(study) if isinstance(study, str) else type(study)
+    if not issubclass(cls, Study):
+        raise LensError(f"{study!r} is not a study. Give a name, or an instance of an lb.Study.")
+    values = {**preset_values(cls, preset), **params}
+    fields = {field.name: field for field in dataclasses.fields(cls)}
+    if strange := [name for name in values if name not in fields]:
+        raise unknown("parameter", strange[0], fields)
+    configured = cls(**values) if isinstance(study, str) else dataclasses.replace(study, **values)
+    for name, hint in get_type_hints(cls).items():
+        if get_origin(hint) is Literal and getattr(configured, name) not in get_args(hint):
+            raise unknown(name, getattr(configured, name), map(str, get_args(hint)))
+    configured.require(seed=0)
+    configured.check()
+    return configured
+
+
+def _printable(value: Any) -> Any:
+    """A parameter as JSON. Data is named and not copied: provenance holds its hash."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple) and all(isinstance(v, str | int | float) for v in value):
+        return list(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return f"<{type(value).__name__}>"
