@@ -1,0 +1,167 @@
+"""Test heads that were chosen on one split against random heads, on another."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+import lens_binding as lb
+from lens_circuits.recipes import Head, mean_ablate_heads, patch_heads, read_heads
+
+PAIRS_AT_ONCE = 32  # bounds the clean activations that are held
+SMALLEST_SHARE = 0.1  # of the gap between clean and corrupt, for a margin to matter
+SMALLEST_MARGIN = 0.1  # in logits, for a model with no gap to speak of
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The chosen heads, and the random ones that they must beat."""
+
+    effects: dict[Head, float]
+    """Every head's mean effect on the discovery split."""
+    top: list[Head]
+    others: list[Head]
+    """As many random heads as `top`, from the rest."""
+    sets: dict[str, list[list[Head]]]
+    """The top heads that help, as "top", and the random sets of each control."""
+
+    @classmethod
+    def from_effects(cls, effect: xr.DataArray, top: int, draws: int, seed: int) -> "Selection":
+        effects = {(layer, head): float(v) for (layer, head), v in np.ndenumerate(effect.values)}
+        if len(effects) < 2:
+            raise lb.LensError(
+                "This model has one head, which leaves no control. Use a larger one."
+            )
+        ranked = sorted(effects, key=lambda head: -abs(effects[head]))
+        count = min(top, len(ranked) // 2)
+        leaders, rest = ranked[:count], sorted(ranked[count:])
+        helpers = [h for h in leaders if effects[h] > 0] or [max(leaders, key=effects.__getitem__)]
+        rng = random.Random(seed)
+        sets = {
+            "top": [helpers],
+            "random heads": [rng.sample(rest, len(helpers)) for _ in range(draws)],
+            "random heads, same layers": [_beside(helpers, rest, rng) for _ in range(draws)],
+        }
+        return cls(effects, leaders, rng.sample(rest, count), sets)
+
+    @property
+    def helpers(self) -> list[Head]:
+        return self.sets["top"][0]
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    """Logit differences on the held-out pairs."""
+
+    selection: Selection
+    units: Sequence[object]
+    clean: xr.DataArray
+    corrupt: xr.DataArray
+    alone: xr.DataArray
+    """(example, variant): the corrupt run with one head patched: `top`, then `others`."""
+    restored: xr.DataArray
+    """(example, variant): the corrupt run with a set of heads patched."""
+    knocked_out: xr.DataArray
+    """(example, variant): the clean run with a set of heads mean-ablated."""
+
+    @classmethod
+    def measure(
+        cls, lens: lb.Lens, selection: Selection, discovery: lb.Pairs, held_out: lb.Pairs
+    ) -> "Confirmation":
+        singles = [[head] for head in selection.top + selection.others]
+        sets = [heads for group in selection.sets.values() for heads in group]
+        used = {head for heads in singles + sets for head in heads}
+        sample = discovery[:: 1 + len(discovery) // (2 * PAIRS_AT_ONCE)]
+        typical = read_heads(lens, sample.clean, used, lens.align(sample)[0])
+
+        patched, ablated = [], []
+        for start in range(0, len(held_out), PAIRS_AT_ONCE):
+            pairs = held_out[start : start + PAIRS_AT_ONCE]
+            source, target = lens.align(pairs)
+            outputs = read_heads(lens, pairs.clean, used, source)
+            patches = [patch_heads(heads, outputs, target) for heads in singles + sets]
+            ablations = [mean_ablate_heads(heads, typical, source) for heads in sets]
+            patched.append(lens.scan(pairs.corrupt, [[], *patches], pairs.answer, pairs.foil))
+            ablated.append(lens.scan(pairs.clean, [[], *ablations], pairs.answer, pairs.foil))
+
+        on_corrupt, on_clean = (
+            xr.concat(parts, "example").assign_coords(example=range(len(held_out)))
+            for parts in (patched, ablated)
+        )
+        set_names = [name for name, group in selection.sets.items() for _ in group]
+        head_names = [name(head) for [head] in singles]
+        return cls(
+            selection,
+            held_out.units(),
+            clean=on_clean.isel(variant=0, drop=True),
+            corrupt=on_corrupt.isel(variant=0, drop=True),
+            alone=on_corrupt[:, 1 : 1 + len(singles)].assign_coords(variant=head_names),
+            restored=on_corrupt[:, 1 + len(singles) :].assign_coords(variant=set_names),
+            knocked_out=on_clean[:, 1:].assign_coords(variant=set_names),
+        )
+
+    def evidence(self, discovery_gap: float) -> list[lb.Evidence]:
+        selection = self.selection
+        margin = max(SMALLEST_SHARE * abs(discovery_gap), SMALLEST_MARGIN)
+        signs = np.sign([selection.effects[head] for head in selection.top + selection.others])
+        as_predicted = ((self.alone - self.corrupt) * signs).values
+        top, helpers = len(selection.top), len(selection.helpers)
+
+        def against_random_sets(statement: str, measure: str, change: xr.DataArray) -> lb.Evidence:
+            means = {n: change.values[:, change.variant == n].mean(1) for n in selection.sets}
+            return lb.Evidence(
+                statement=statement,
+                rung="causal",
+                measure=measure,
+                values=means.pop("top"),
+                controls=means,
+                units=self.units,
+                min_margin=margin,
+            )
+
+        return [
+            lb.Evidence(
+                statement="The model does the task: clean prompts favour the answer over the foil.",
+                rung="decodable",
+                measure="logit difference",
+                values=self.clean,
+                controls={"corrupt prompts": self.corrupt, "no preference": 0 * self.clean},
+                units=self.units,
+                min_margin=margin,
+            ),
+            lb.Evidence(
+                statement=f"Patched one at a time, the top {top} heads act as in discovery.",
+                rung="causal",
+                measure="mean effect in the predicted direction",
+                values=as_predicted[:, :top].mean(1),
+                controls={"random heads": as_predicted[:, top:].mean(1)},
+                units=self.units,
+                min_margin=margin / top,
+            ),
+            against_random_sets(
+                f"Patched together, the {helpers} that help bring the answer back.",
+                "logit difference gained",
+                self.restored - self.corrupt,
+            ),
+            against_random_sets(
+                f"Knocking those {helpers} out weakens the answer on clean prompts.",
+                "logit difference lost",
+                -(self.knocked_out - self.clean),
+            ),
+        ]
+
+
+def name(head: Head) -> str:
+    return f"{head[0]}.{head[1]}"
+
+
+def _beside(heads: Sequence[Head], rest: Sequence[Head], rng: random.Random) -> list[Head]:
+    """For each head another from its layer, or from the nearest layer that has one left."""
+    free = rng.sample(rest, len(rest))
+    chosen = []
+    for layer, _ in heads:
+        chosen.append(min(free, key=lambda other: abs(other[0] - layer)))
+        free.remove(chosen[-1])
+    return chosen

@@ -1,0 +1,108 @@
+"""The `circuits` study."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+import lens_binding as lb
+from lens_circuits import views
+from lens_circuits.confirm import Confirmation, Selection, name
+from lens_circuits.known import known_roles
+from lens_circuits.tasks import TASKS
+
+TITLES = {
+    "ioi": "The heads that identify an indirect object",
+    "greater-than": "The heads that compare years",
+    "induction": "The heads that continue a repeated sequence",
+}
+
+
+@dataclass(frozen=True)
+class Circuits(lb.Study):
+    """Find the attention heads behind a behaviour, and confirm them on held-out pairs."""
+
+    task: Literal["ioi", "greater-than", "induction"] = "ioi"
+    """The built-in task, unless data is given."""
+    data: lb.Data = None
+    """Your own pairs: a table with the columns clean, corrupt, answer, foil and maybe group."""
+    n: int = 120
+    """How many pairs a built-in task makes. Half find the heads and half confirm them."""
+    top: int = 10
+    """How many heads to confirm."""
+    draws: int = 10
+    """How many random sets of heads each control averages."""
+    align: Literal["exact", "end"] = "exact"
+    """Refuse pairs of unequal token length, or match their ends."""
+    chat: bool = False
+    """Send each prompt as a user's message in the model's chat template."""
+    verbatim: bool = False
+    """Keep the spaces between a table's prompts and answers as typed."""
+
+    presets: ClassVar[dict[str, dict[str, Any]]] = {"full": {"n": 480, "draws": 20}}
+
+    def check(self) -> None:
+        self.require(n=2, top=1, draws=1)
+        if self.data is not None:
+            lb.split(self._own_pairs().units(), [1, 1])
+
+    def run(self, lens: lb.Lens) -> lb.Result:
+        built_in = self.data is None
+        pairs = TASKS[self.task](lens, self.n, self.seed) if built_in else self._own_pairs()
+        pairs = pairs.map(lens.chat) if self.chat else pairs
+        lens.check(pairs)
+        found_on, tested_on = lb.split(pairs.units(), [1, 1], self.seed)
+        discovery, held_out = pairs[found_on], pairs[tested_on]
+
+        sweep = lens.sweep(discovery, over="head")
+        effect = (sweep - sweep.baseline).mean("example", skipna=False)
+        clean = lens.score(discovery.clean, discovery.answer, discovery.foil)
+        selection = Selection.from_effects(effect, self.top, self.draws, self.seed)
+        confirmation = Confirmation.measure(lens, selection, discovery, held_out)
+        claims = lb.judge(confirmation.evidence(float((clean - sweep.baseline).mean())), self.seed)
+
+        roles = known_roles(lens, self.task) if built_in else {}
+        held_out_arrays = ("clean", "corrupt", "alone", "restored", "knocked_out")
+        return lb.Result(
+            title=TITLES[self.task] if built_in else "The heads that tell your pairs apart",
+            summary="Top heads (layer.head), with their effect on the logit difference:\n"
+            + ", ".join(f"{name(head)} ({selection.effects[head]:+.2f})" for head in selection.top),
+            claims=claims,
+            metrics=self._metrics(confirmation, roles),
+            arrays={
+                "sweep": sweep.assign_coords(example=found_on),
+                **{
+                    key: getattr(confirmation, key).assign_coords(example=tested_on)
+                    for key in held_out_arrays
+                },
+            },
+            tables={
+                "Top heads": views.top_heads(confirmation, roles),
+                "What was scored": views.scored_tokens(lens, pairs),
+            },
+            figures=[
+                views.head_map(effect, selection.top),
+                views.attention(lens, held_out, selection.top),
+                views.token_attributions(lens, held_out, selection.helpers),
+            ],
+            objects={"top_heads": selection.top, "helping_heads": selection.helpers},
+            provenance={"data_sha256": pairs.digest()},
+        )
+
+    def _own_pairs(self) -> lb.Pairs:
+        if isinstance(self.data, lb.Pairs):
+            return self.data if self.align == "exact" else replace(self.data, align=self.align)
+        return lb.Pairs.read(self.data, align=self.align, verbatim=self.verbatim or self.chat)
+
+    def _metrics(self, confirmation: Confirmation, roles: dict[str, str]) -> dict[str, Any]:
+        metrics: dict[str, Any] = {}
+        if roles:
+            effects = confirmation.selection.effects
+            leaders = sorted(effects, key=lambda head: -abs(effects[head]))[:10]
+            key = f"{self.task.replace('-', '_')}_top10_in_circuit"
+            metrics[key] = sum(name(head) in roles for head in leaders)
+        clean, corrupt = confirmation.clean.mean(), confirmation.corrupt.mean()
+        return metrics | {
+            "clean_accuracy": (confirmation.clean > 0).mean(),
+            "clean_logit_diff": clean,
+            "corrupt_logit_diff": corrupt,
+            "share_restored": (confirmation.restored[:, 0].mean() - corrupt) / (clean - corrupt),
+        }
