@@ -69,7 +69,7 @@ class Sweep:
         values = np.full([len(axis) for axis in axes.values()], np.nan, dtype=np.float32)
         baseline = np.empty(len(lengths), dtype=np.float32)
 
-        heads: Sequence[int | None] = axes["head"] if "head" in axes else [None]
+        heads: Sequence[int | None] = [*axes.get("head", ())] or [None]
         means = self._means(engine) if self.edit.endswith("mean") else []
         for examples in self._chunks(engine):
             longest = int(lengths[examples].max())
