@@ -85,8 +85,6 @@ def _run(arguments: list[str]) -> int:
 
     check_destination(options.out or _new_folder(name), options.overwrite)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if options.quiet:
-        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
     from lens_binding.lens import attach
 

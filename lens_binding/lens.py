@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lens_binding.engine.batching import Budget
-from lens_binding.engine.capture import capture
+from lens_binding.engine.capture import capture, edit_norms
 from lens_binding.engine.checks import Checked, check_shortcuts
 from lens_binding.engine.engine import Engine
 from lens_binding.engine.fwd_hooks import fwd_hooks
@@ -57,7 +57,7 @@ def attach(
     for name, value in {"memory_gb": memory_gb, "batch_size": batch_size}.items():
         if value is not None and not value > 0:
             raise LensError(f"{name} is {value}. Give a positive number, or leave it out.")
-    return Lens(load(model, device, dtype), memory_gb, batch_size, shortcuts, progress)
+    return Lens(load(model, device, dtype, progress), memory_gb, batch_size, shortcuts, progress)
 
 
 class Lens:
@@ -75,8 +75,12 @@ class Lens:
         self.shape: Shape = adapt(model).shape
         self._checked: tuple[Any, Checked] | None = None
 
+    @property
+    def name(self) -> str:
+        return self.model.cfg.model_name
+
     def __repr__(self) -> str:
-        return f"Lens({self.model.cfg.model_name!r}, {self.shape})"
+        return f"Lens({self.name!r}, {self.shape})"
 
     # Text.
 
@@ -186,9 +190,6 @@ class Lens:
         named = dict(variants) if isinstance(variants, Mapping) else dict(enumerate(variants))
         if not named:
             raise LensError("There are no variants. Give a list of recipes, or of lists of them.")
-        metric = metric or (
-            "kl" if answer is None else "log_prob" if foil is None else "logit_diff"
-        )
         scoring = Scoring.prepare(self.model, metric, tokenised, answer, foil, tokenised)
         with self._engine("Scoring", len(tokenised)) as engine:
             placed = [place_edits(engine.adapter, recipes, tokenised) for recipes in named.values()]
@@ -197,12 +198,37 @@ class Lens:
         labels = np.fromiter(named, dtype=object) if isinstance(variants, Mapping) else list(named)
         return xr.DataArray(values, {"example": range(len(values)), "variant": labels}, dims)
 
+    def differentiable_score(
+        self,
+        prompts: Prompts,
+        answer: Any = None,
+        foil: Any = None,
+        *,
+        metric: str | Metric | None = None,
+        under: Recipes,
+    ) -> Tensor:
+        """`score` as a tensor, which autograd can differentiate by the edits' values.
+
+        It holds every prompt's activations until it is freed, so pass a few prompts at a time.
+        """
+        tokenised = self.tokenise(prompts)
+        scoring = Scoring.prepare(self.model, metric, tokenised, answer, foil, tokenised)
+        with self._engine("Scoring", len(tokenised)) as engine, engine.adapter.differentiating():
+            return scoring.scan(engine, [place_edits(engine.adapter, under, tokenised)])[:, 0]
+
+    def edit_norms(self, prompts: Prompts, recipes: Recipes) -> list[Tensor]:
+        """How far each recipe moves each of its tokens when all act together: for NormMatched."""
+        tokenised = self.tokenise(prompts)
+        with self._engine("Measuring edits", len(tokenised)) as engine:
+            return edit_norms(engine, tokenised, place_edits(engine.adapter, recipes, tokenised))
+
     def sweep(
         self,
         pairs: Pairs,
         over: str = "head",
         *,
         by_position: bool = False,
+        at: Positions | None = None,
         edit: str = "patch",
         metric: str | Metric = "logit_diff",
         layers: Iterable[int] | None = None,
@@ -210,12 +236,14 @@ class Lens:
         """Edit one cell at a time, and score each example, as (example, layer[, head][, position]).
 
         "patch" puts one clean activation into the corrupt run. "zero", "mean" and "position_mean"
-        ablate it in the clean run. The coordinate `baseline` holds the score with no edit.
+        ablate it in the clean run. `at` confines the edit to some tokens of the prompt that is run.
+        The coordinate `baseline` holds the score with no edit.
         """
         clean, corrupt = self._sides(pairs)
         prompts = corrupt if edit == "patch" else clean
         chosen = list(map(int, range(self.shape.n_layers) if layers is None else layers))
-        sweep = Sweep(over, by_position, edit, chosen, clean, prompts, pairs.align)
+        tokens = [set(found) for found in (at or Every()).find_all(prompts)]
+        sweep = Sweep(over, by_position, edit, chosen, clean, prompts, pairs.align, tokens)
         scoring = Scoring.prepare(self.model, metric, prompts, pairs.answer, pairs.foil, clean)
         with self._engine(f"Sweeping {over}", len(pairs)) as engine:
             return sweep.run(engine, scoring)

@@ -114,7 +114,10 @@ def model(architecture="gpt2", kind=CLASSES[-1]):
     return _randomised(transformer_lens.HookedTransformer(config, tokenizer=tokenizer())).eval()
 
 
-shared = functools.cache(model)
+@functools.cache
+def lens(architecture="gpt2", kind=CLASSES[-1]):
+    """One lens for all tests, so that its shortcuts are checked once."""
+    return lb.attach(model(architecture, kind), progress=False)
 
 
 @torch.no_grad()

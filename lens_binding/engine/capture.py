@@ -1,6 +1,7 @@
 """Read activations: one pass for any number of sites, keeping only the chosen tokens."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from lens_binding.engine.batching import batches, pad
 from lens_binding.engine.engine import Engine, Shortcut
 from lens_binding.engine.placement import Placed, Row, Selection, Variant, edit_hooks, tokens_second
+from lens_binding.errors import LensError
 from lens_binding.model.adapter import Hook
 from lens_binding.model.passes import run_through
 from lens_binding.stimuli.prompt import Prompt
@@ -19,8 +21,13 @@ def capture(
     reads: Sequence[Placed],
     edits: Variant = (),
     device: torch.device | None = None,
+    *,
+    before_edits: bool = False,
 ) -> list[Tensor]:
-    """For each read, a (token, ...) tensor on `device`, or else where the activation was."""
+    """For each read, a (token, ...) tensor on `device`, or else where the activation was.
+
+    A site that is both edited and read is read after its edit, unless `before_edits` is set.
+    """
     engine = engine.suited_to({placed.site for placed in (*reads, *edits)})
     adapter, stops_early = engine.adapter, engine.may(Shortcut.EARLY_STOP)
     last_layer = max(read.site.layer or 0 for read in reads)
@@ -39,7 +46,7 @@ def capture(
         hooks = edit_hooks(rows)
         for store in stores:
             name = store.read.site.hook
-            hooks[name] = store.reader(rows, after=hooks.get(name))
+            hooks[name] = store.reader(rows, hooks.get(name), before_edits)
         batch = pad([prompts[i].ids[: lengths[i]] for i in examples], adapter.device)
         with engine.running(hooks):
             if stops_early:
@@ -48,6 +55,25 @@ def capture(
                 adapter.forward(*batch)
         engine.advance(float(len(examples)))
     return [store.values for store in stores]
+
+
+def edit_norms(engine: Engine, prompts: Sequence[Prompt], edits: Variant) -> list[Tensor]:
+    """The length of the step that each edit makes at each token, as (token, ..., 1)."""
+    cells = [
+        (placed.site.hook, example, token.position)
+        for placed in edits
+        for example, tokens in enumerate(placed.tokens)
+        for token in tokens
+    ]
+    if not cells or len(set(cells)) < len(cells):
+        raise LensError("To measure edits, give some, and no two for one token at one hook.")
+    reads = [replace(placed, edit=None, continues=False) for placed in edits]
+    found = capture(engine, prompts, reads, edits, torch.device("cpu"), before_edits=True)
+    return [
+        placed.edit.change(before).norm(dim=-1, keepdim=True)
+        for placed, before in zip(edits, found, strict=True)
+        if placed.edit
+    ]
 
 
 def _last_needed(reads: Sequence[Placed], example: int) -> int:
@@ -61,17 +87,21 @@ class _Store:
         self.read, self.longest, self.device = read, longest, device
         self.values = torch.empty(0)
 
-    def reader(self, rows: Sequence[Row], after: Hook | None) -> Hook:
+    def reader(self, rows: Sequence[Row], edit: Hook | None, before_edit: bool) -> Hook:
         selection = Selection(self.read, enumerate(rows))
 
-        def read(activation: Tensor) -> Tensor | None:
-            edited = after(activation) if after else None
-            seen = tokens_second(self.read.site, activation if edited is None else edited)
+        def read(activation: Tensor) -> None:
+            seen = tokens_second(self.read.site, activation)
             index, slots = selection.index(seen)
             self._keep(seen[index], slots)
-            return edited
 
-        return read
+        def read_and_edit(activation: Tensor) -> Tensor:
+            for step in (read, edit) if before_edit else (edit, read):
+                changed = step(activation) if step else None
+                activation = activation if changed is None else changed
+            return activation
+
+        return read_and_edit
 
     def _keep(self, chosen: Tensor, slots: Tensor) -> None:
         site, width = self.read.site, chosen.shape[-1]

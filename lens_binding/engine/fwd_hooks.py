@@ -20,18 +20,32 @@ RECOGNISED = 0.7
 def fwd_hooks(
     adapter: Adapter, prompts: Sequence[Prompt], edits: Variant
 ) -> list[tuple[str, Callable[..., Any]]]:
-    """The first hook finds each prompt in the batch, and the others edit.
+    """The first hooks find each prompt in the batch, and the others edit.
 
     TransformerLens pads on the left in some calls and on the right in others, and may add a second
     BOS to a chat. A hook is told none of this, but the embeddings show it.
     """
     current: dict[str, Hook] = {}
+    seen: dict[str, Tensor] = {}
 
     def aim(ends: Sequence[int]) -> None:
         rows = [Row(i, len(prompts[i]), end, edits) for i, end in enumerate(ends)]
         current.update(edit_hooks(rows))
 
-    def locate(embedded: Tensor, hook: Any) -> None:
+    def on_embedding(embedded: Tensor, hook: Any) -> None:
+        locate(embedded)
+        seen["words"] = embedded
+
+    def on_positions(embedded: Tensor, hook: Any) -> None:
+        seen["positions"] = embedded
+
+    def on_entry(residual: Tensor, hook: Any) -> None:
+        """HookedTransformer's `generate` embeds its tokens without firing `hook_embed`."""
+        words, positions = (seen.pop(name, None) for name in ("words", "positions"))
+        if words is None:
+            locate(residual if positions is None else residual - positions[:, -residual.shape[1] :])
+
+    def locate(embedded: Tensor) -> None:
         batch, width = embedded.shape[:2]
         if batch != len(prompts):
             raise LensError(
@@ -47,7 +61,13 @@ def fwd_hooks(
         return lambda activation, hook: current[name](activation)
 
     aim([len(prompt) for prompt in prompts])
-    return [("hook_embed", locate), *((name, editor(name)) for name in current)]
+    finders = {
+        "hook_embed": on_embedding,
+        "hook_pos_embed": on_positions,
+        "blocks.0.hook_resid_pre": on_entry,
+    }
+    hooks = [(name, finder) for name, finder in finders.items() if name in adapter.hook_points]
+    return [*hooks, *((name, editor(name)) for name in current)]
 
 
 def _start(adapter: Adapter, prompt: Prompt, embedded: Float[Tensor, "pos d_model"]) -> int:

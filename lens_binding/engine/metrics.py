@@ -36,12 +36,14 @@ class Scoring:
     def prepare(
         cls,
         model: Any,
-        metric: str | Metric,
+        metric: str | Metric | None,
         prompts: Sequence[Prompt],
         answer: Any,
         foil: Any,
         reference: Sequence[Prompt],
     ) -> "Scoring":
+        if metric is None:
+            metric = "kl" if answer is None else "log_prob" if foil is None else "logit_diff"
         if callable(metric):
             _check_signature(metric)
         elif metric not in METRICS:

@@ -54,6 +54,8 @@ class Row(NamedTuple):
 
 def place(adapter: Adapter, recipe: Recipe, prompts: Sequence[Prompt]) -> Placed:
     adapter.check(recipe.site)
+    if subspace := getattr(recipe.edit, "subspace", None):
+        subspace.check_model(adapter.describe()["model"])
     found = recipe.at.find_all(prompts)
     tokens, count = number(found), sum(map(len, found))
     values = getattr(recipe.edit, "values", None)

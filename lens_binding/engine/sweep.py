@@ -1,7 +1,7 @@
 """Edit each head, sublayer or token in turn, and score every example under each edit."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +37,8 @@ class Sweep:
     prompts: Sequence[Prompt]
     """The prompts that are run: the corrupt ones when patching, and else the clean ones."""
     align: Align
+    chosen: Sequence[Collection[int]]
+    """The tokens of each prompt that may be edited."""
 
     def __post_init__(self) -> None:
         if self.over not in HOOKS:
@@ -123,14 +125,20 @@ class Sweep:
         """The tokens to edit, and for each layer the activations that their slots point into."""
         clean = [self.clean[i] for i in examples]
         if self.edit != "patch":
-            tokens = [[Token(p, self._mean_slot(p)) for p in range(len(c))] for c in clean]
+            tokens = [
+                [Token(p, self._mean_slot(p)) for p in sorted(self.chosen[i])] for i in examples
+            ]
             return tokens, means or [None] * len(self.sites)
         sources, targets = [], []
         for example, source in zip(examples, clean, strict=True):
             target = self.prompts[example]
             # Before the prompts first differ, a patch would write what is there already.
             start = first_difference(source, target) if engine.may(Shortcut.PREFIX) else 0
-            matched = [pair for pair in partners(source, target, self.align) if pair[1] >= start]
+            matched = [
+                pair
+                for pair in partners(source, target, self.align)
+                if pair[1] >= start and pair[1] in self.chosen[example]
+            ]
             sources.append([position for position, _ in matched])
             targets.append([position for _, position in matched])
         reads = [Placed(site, None, number(sources)) for site in self.sites]

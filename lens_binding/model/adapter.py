@@ -189,6 +189,16 @@ class Adapter(ABC):
                 module.training = True
 
     @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """Record gradients, for everything but the weights."""
+        trainable = nn.ModuleList(self._roots()).parameters()
+        with ExitStack() as stack, torch.enable_grad():
+            for weights in [weights for weights in trainable if weights.requires_grad]:
+                stack.callback(weights.requires_grad_, True)
+                weights.requires_grad_(False)
+            yield
+
+    @contextmanager
     def fused_gelu(self) -> Iterator[None]:
         """Compute the same GELU in fewer passes over memory."""
         with ExitStack() as stack:
@@ -215,7 +225,7 @@ class Adapter(ABC):
 
 
 def _tanh_gelu(x: Tensor) -> Tensor:
-    if x.device.type != "cpu" or x.dtype != torch.float32:
+    if x.device.type != "cpu" or x.dtype != torch.float32 or x.requires_grad:
         return F.gelu(x, approximate="tanh")
     # (1 + tanh u) / 2 is sigmoid(2u), which a CPU computes in half the time.
     slope = 2 * math.sqrt(2 / math.pi)

@@ -1,9 +1,12 @@
 """The adapter for TransformerBridge, which wraps a Hugging Face model or a native one."""
 
 import inspect
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import DynamicCache
@@ -54,11 +57,10 @@ class BridgeAdapter(Adapter):
         return [(m, "forward") for m in self.modules if isinstance(m, NewGELUActivation)]
 
     def describe(self) -> dict[str, Any]:
-        config = getattr(self.model.original_model, "config", None)
         return {
             "model": self.model.cfg.model_name,
             "model_class": "TransformerBridge",
-            "revision": getattr(config, "_commit_hash", None),
+            "revision": _cached_revision(self.model.cfg.model_name),
             "weight_processing": "compatibility mode" if self.model.compatibility_mode else "none",
         }
 
@@ -70,6 +72,15 @@ class BridgeAdapter(Adapter):
 
     def _roots(self) -> list[nn.Module]:
         return [self.model, self.model.original_model]
+
+
+@cache
+def _cached_revision(name: str) -> str | None:
+    """The commit of a hub model's main branch on this machine. A model itself records none."""
+    with suppress(ValueError):  # not a hub name
+        if isinstance(path := try_to_load_from_cache(name, "config.json"), str):
+            return Path(path).parent.name
+    return None
 
 
 @cache

@@ -1,11 +1,14 @@
 """From whatever the user hands to `attach` to a model and its adapter."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformer_lens.model_bridge import TransformerBridge
+from transformers import PreTrainedModel
+from transformers.utils import logging
 
 from lens_binding.errors import LensError, first_line, unknown
 from lens_binding.model.adapter import Adapter
@@ -21,7 +24,9 @@ DTYPES = {
 DECODERS_ONLY = "Use a decoder-only language model, such as openai-community/gpt2."
 
 
-def load(source: Any, device: str | torch.device | None, dtype: str | torch.dtype | None) -> Any:
+def load(
+    source: Any, device: str | torch.device | None, dtype: str | torch.dtype | None, progress: bool
+) -> Any:
     """Load a name or folder as a bridge. A model is used as it is, and moved only on request."""
     if isinstance(dtype, str):
         if dtype not in DTYPES:
@@ -30,7 +35,11 @@ def load(source: Any, device: str | torch.device | None, dtype: str | torch.dtyp
     if device is not None:
         _check_device(device)
     if isinstance(source, str | os.PathLike):
-        source, device, dtype = _boot(os.fspath(source), device, dtype), None, None
+        with ExitStack() as stack:
+            if not progress and logging.is_progress_bar_enabled():
+                logging.disable_progress_bar()
+                stack.callback(logging.enable_progress_bar)
+            source, device, dtype = _boot(os.fspath(source), device, dtype), None, None
     _check_is_decoder(source)
     for target in (device, dtype):
         if target is not None:
@@ -77,10 +86,9 @@ def _check_is_decoder(model: Any) -> None:
             f"Cannot attach to a {type(model).__name__}. Give a decoder-only HookedTransformer or "
             "TransformerBridge, a hub name or a folder."
         )
-    config = getattr(getattr(model, "original_model", None), "config", None)
-    if (
-        getattr(config, "is_encoder_decoder", False)
-        or not getattr(getattr(model, "adapter", None), "supports_causal_loss", True)
-        or model.cfg.attention_dir != "causal"
-    ):
+    wrapped = getattr(model, "original_model", None)
+    encodes = isinstance(wrapped, PreTrainedModel) and (
+        wrapped.config.is_encoder_decoder or not wrapped.can_generate()
+    )
+    if encodes or model.cfg.attention_dir != "causal":
         raise LensError(f"{model.cfg.model_name} is or has an encoder. {DECODERS_ONLY}")

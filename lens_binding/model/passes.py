@@ -43,12 +43,15 @@ def last_block_only_at(adapter: Adapter, tail: int) -> Iterator[None]:
     last = adapter.shape.n_layers - 1
     parts = [getattr(adapter.blocks[last], "mlp", None), *adapter.projections(last, "qo")]
 
+    def crop(full_input: Tensor) -> Tensor:
+        return full_input[:, -tail:].contiguous()
+
     def pad(output: Tensor, full_input: Tensor) -> Tensor:
         padded = output.new_zeros(*full_input.shape[:2], *output.shape[2:])
         padded[:, -tail:] = output
         return padded
 
-    with _on_less([part for part in parts if part is not None], lambda x: x[:, -tail:], pad):
+    with _on_less([part for part in parts if part is not None], crop, pad):
         yield
 
 

@@ -40,8 +40,12 @@ class Figure:
         label: str = "value",
         columns: Sequence[str] | None = None,
         marked: Sequence[tuple[int, int]] = (),
+        limit: float | int | None = None,
     ) -> "Figure":
-        """A two-dimensional DataArray, coloured about zero, with the `marked` cells ringed."""
+        """A two-dimensional DataArray, coloured about zero, with the `marked` cells ringed.
+
+        The colours run out at ±`limit`, or else at the largest value.
+        """
         import plotly.graph_objects as go
 
         rows_name, columns_name = map(str, values.dims)
@@ -54,7 +58,7 @@ class Figure:
                 y=row_labels,
                 text=[names] * len(row_labels),
                 colorscale=DIVERGING,
-                zmid=0,
+                **({"zmid": 0} if limit is None else {"zmin": -limit, "zmax": limit}),
                 xgap=1,
                 ygap=1,
                 colorbar={"title": {"text": label, "side": "right"}, "thickness": 12},
@@ -68,6 +72,22 @@ class Figure:
         figure.update_xaxes(title=columns_name, showgrid=False, zeroline=False, **ticks)
         figure.update_yaxes(title=rows_name, type="category", autorange="reversed", showgrid=False)
         figure.update_layout(height=min(900, max(320, 130 + 26 * len(row_labels))))
+        return Figure.plot(title, figure, caption)
+
+    @staticmethod
+    def lines(
+        title: str, values: Any, caption: str = "", *, label: str = "value", dashed: Any = ()
+    ) -> "Figure":
+        """A DataArray of (series, x), one line a series. Dash the series that are controls."""
+        import plotly.graph_objects as go
+
+        series_name, x_name = map(str, values.dims)
+        figure = go.Figure(layout={"height": 380, "hovermode": "x unified", "showlegend": True})
+        for name, row in zip(values[series_name].values.tolist(), values.values, strict=True):
+            look = {"mode": "lines", "line_dash": "dash"} if name in dashed else {}
+            x = values[x_name].values.tolist()
+            figure.add_scatter(x=x, y=_rounded(row), name=str(name), **look)
+        figure.update_xaxes(title=x_name).update_yaxes(title=label)
         return Figure.plot(title, figure, caption)
 
     @staticmethod

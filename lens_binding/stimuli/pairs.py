@@ -13,6 +13,8 @@ from lens_binding.stimuli.spacing import spaced_answer
 from lens_binding.stimuli.table import TableSource, read_table
 
 Align = Literal["exact", "end"]
+Column = Any
+"""A list, Series, array or tensor, with one item for each pair."""
 COLUMNS = ("clean", "corrupt", "answer", "foil")
 
 
@@ -24,11 +26,11 @@ class Pairs:
     kept as tuples of strings. For a model with no tokenizer, give token ids throughout.
     """
 
-    clean: Sequence[Any]
-    corrupt: Sequence[Any]
-    answer: Sequence[Any]
-    foil: Sequence[Any]
-    group: Sequence[Any] | None = None
+    clean: Column
+    corrupt: Column
+    answer: Column
+    foil: Column
+    group: Column | None = None
     """Pairs of one group, such as a template, count as one unit and stay on one side of a split."""
     _: KW_ONLY
     align: Align = "exact"

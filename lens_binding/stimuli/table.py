@@ -34,17 +34,28 @@ def read_table(
     source: TableSource, required: Sequence[str], optional: Sequence[str] = ()
 ) -> list[Record]:
     """Read the named columns of every row that is not blank. Other columns are ignored."""
-    rows: Iterable[tuple[str, Any]]
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        name, rows = path.name, _read_file(path, required)
-    else:
-        items = source.to_dict("records") if isinstance(source, pd.DataFrame) else source
-        name, rows = "The table", ((f"row {index}", item) for index, item in enumerate(items))
+    name, rows = _rows(source, required)
     records = [record for where, row in rows if (record := _pick(where, row, required, optional))]
     if not records:
         raise LensError(f"{name} has no rows of data. Add rows with {', '.join(required)}.")
     return records
+
+
+def has_column(source: TableSource, column: str) -> bool:
+    """Whether a table begins with this column: for telling one layout from another."""
+    try:
+        _, first = next(iter(_rows(source, [column])[1]))
+    except (LensError, StopIteration):  # `read_table` will say what is wrong
+        return False
+    return isinstance(first, Mapping) and column in map(_column_name, first)
+
+
+def _rows(source: TableSource, required: Sequence[str]) -> tuple[str, Iterable[tuple[str, Any]]]:
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        return path.name, _read_file(path, required)
+    items = source.to_dict("records") if isinstance(source, pd.DataFrame) else source
+    return "The table", ((f"row {index}", item) for index, item in enumerate(items))
 
 
 def _pick(where: str, row: Any, required: Sequence[str], optional: Sequence[str]) -> Record | None:

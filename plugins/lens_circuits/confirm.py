@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 import lens_binding as lb
-from lens_circuits.recipes import Head, mean_ablate_heads, patch_heads, read_heads
+from lens_binding import Head, mean_ablate_heads, patch_heads, read_heads
 
 PAIRS_AT_ONCE = 32  # bounds the clean activations that are held
 SMALLEST_SHARE = 0.1  # of the gap between clean and corrupt, for a margin to matter
@@ -38,13 +38,8 @@ class Selection:
         count = min(top, len(ranked) // 2)
         leaders, rest = ranked[:count], sorted(ranked[count:])
         helpers = [h for h in leaders if effects[h] > 0] or [max(leaders, key=effects.__getitem__)]
-        rng = random.Random(seed)
-        sets = {
-            "top": [helpers],
-            "random heads": [rng.sample(rest, len(helpers)) for _ in range(draws)],
-            "random heads, same layers": [_beside(helpers, rest, rng) for _ in range(draws)],
-        }
-        return cls(effects, leaders, rng.sample(rest, count), sets)
+        sets = {"top": [helpers], **lb.random_heads(helpers, rest, draws, seed)}
+        return cls(effects, leaders, random.Random(seed + 1).sample(rest, count), sets)
 
     @property
     def helpers(self) -> list[Head]:
@@ -91,7 +86,7 @@ class Confirmation:
             for parts in (patched, ablated)
         )
         set_names = [name for name, group in selection.sets.items() for _ in group]
-        head_names = [name(head) for [head] in singles]
+        head_names = [lb.head_name(head) for [head] in singles]
         return cls(
             selection,
             held_out.units(),
@@ -151,17 +146,3 @@ class Confirmation:
                 -(self.knocked_out - self.clean),
             ),
         ]
-
-
-def name(head: Head) -> str:
-    return f"{head[0]}.{head[1]}"
-
-
-def _beside(heads: Sequence[Head], rest: Sequence[Head], rng: random.Random) -> list[Head]:
-    """For each head another from its layer, or from the nearest layer that has one left."""
-    free = rng.sample(rest, len(rest))
-    chosen = []
-    for layer, _ in heads:
-        chosen.append(min(free, key=lambda other: abs(other[0] - layer)))
-        free.remove(chosen[-1])
-    return chosen

@@ -25,6 +25,6 @@ def known_roles(lens: lb.Lens, task: str) -> dict[str, str]:
     """Each published head's role in this task. Empty for any model but GPT-2 small."""
     shape = lens.shape
     is_small = (shape.n_layers, shape.n_heads, shape.d_model) == (12, 12, 768)
-    if not (is_small and GPT2_NAME.search(lens.provenance()["model"])):
+    if not (is_small and GPT2_NAME.search(lens.name)):
         return {}
     return {head: role for role, heads in CIRCUITS[task].items() for head in heads.split()}

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 import lens_binding as lb
 from lens_circuits import views
-from lens_circuits.confirm import Confirmation, Selection, name
+from lens_circuits.confirm import Confirmation, Selection
 from lens_circuits.known import known_roles
 from lens_circuits.tasks import TASKS
 
@@ -64,7 +64,9 @@ class Circuits(lb.Study):
         return lb.Result(
             title=TITLES[self.task] if built_in else "The heads that tell your pairs apart",
             summary="Top heads (layer.head), with their effect on the logit difference:\n"
-            + ", ".join(f"{name(head)} ({selection.effects[head]:+.2f})" for head in selection.top),
+            + ", ".join(
+                f"{lb.head_name(head)} ({selection.effects[head]:+.2f})" for head in selection.top
+            ),
             claims=claims,
             metrics=self._metrics(confirmation, roles),
             arrays={
@@ -80,7 +82,7 @@ class Circuits(lb.Study):
             },
             figures=[
                 views.head_map(effect, selection.top),
-                views.attention(lens, held_out, selection.top),
+                lb.draw_attention(lens, held_out.clean[0], selection.top),
                 views.token_attributions(lens, held_out, selection.helpers),
             ],
             objects={"top_heads": selection.top, "helping_heads": selection.helpers},
@@ -98,7 +100,7 @@ class Circuits(lb.Study):
             effects = confirmation.selection.effects
             leaders = sorted(effects, key=lambda head: -abs(effects[head]))[:10]
             key = f"{self.task.replace('-', '_')}_top10_in_circuit"
-            metrics[key] = sum(name(head) in roles for head in leaders)
+            metrics[key] = sum(lb.head_name(head) in roles for head in leaders)
         clean, corrupt = confirmation.clean.mean(), confirmation.corrupt.mean()
         return metrics | {
             "clean_accuracy": (confirmation.clean > 0).mean(),

@@ -7,11 +7,11 @@ import pandas as pd
 import xarray as xr
 
 import lens_binding as lb
-from lens_circuits.confirm import Confirmation, name
-from lens_circuits.recipes import Head, patch_heads, read_heads
+from lens_binding import Head, patch_heads, read_heads
+from lens_circuits.confirm import Confirmation
 
 EXAMPLES = 4
-MAX_DRAWN_TOKENS = 64  # past this, patterns are unreadable and patching each token is slow
+MAX_DRAWN_TOKENS = 64  # past this, patching each token is slow
 
 
 def head_map(effect: xr.DataArray, top: Sequence[Head]) -> lb.Figure:
@@ -22,20 +22,6 @@ def head_map(effect: xr.DataArray, top: Sequence[Head]) -> lb.Figure:
         "corrupt run, on the discovery split. Blue helps the answer; the top heads are ringed.",
         label="effect",
         marked=top,
-    )
-
-
-def attention(lens: lb.Lens, pairs: lb.Pairs, top: Sequence[Head]) -> lb.Figure:
-    prompt = pairs.clean[0]
-    patterns = lens.capture([prompt], [lb.Site("pattern", layer, head) for layer, head in top])
-    shown = slice(-MAX_DRAWN_TOKENS, None)
-    return lb.Figure.attention(
-        "Where the top heads look",
-        lens.tokens(prompt)[shown],
-        np.stack([pattern[shown, shown] for pattern in patterns]),
-        [name(head) for head in top],
-        f"Attention on a held-out clean prompt (at most its last {MAX_DRAWN_TOKENS} tokens). Each "
-        "row is a token, and shows where it looks. Point at a head to enlarge it, or click it.",
     )
 
 
@@ -69,7 +55,7 @@ def token_attributions(lens: lb.Lens, pairs: lb.Pairs, helpers: Sequence[Head]) 
 def top_heads(confirmation: Confirmation, roles: Mapping[str, str]) -> pd.DataFrame:
     selection = confirmation.selection
     held_out = (confirmation.alone - confirmation.corrupt).mean("example")
-    names = [name(head) for head in selection.top]
+    names = [lb.head_name(head) for head in selection.top]
     table = pd.DataFrame(
         {
             "head": names,

@@ -9,6 +9,8 @@ const LOOK = {
   },
 };
 
+const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+
 const DRAW = {
   plotly(box, spec) {
     const layout = { ...spec.layout, template: LOOK };
@@ -19,7 +21,9 @@ const DRAW = {
     spec.rows.forEach((props, row) => {
       const holder = box.appendChild(document.createElement("div"));
       holder.id = `${box.id}-${row}`;
-      CircuitsVis.render(holder.id, CircuitsVis[spec.view], props);
+      // This view writes its tokens into the page as markup.
+      const tokens = spec.view === "ColoredTokens" ? props.tokens.map(escaped) : props.tokens;
+      CircuitsVis.render(holder.id, CircuitsVis[spec.view], { ...props, tokens });
     });
   },
 };

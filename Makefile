@@ -1,0 +1,31 @@
+# VENV=.venv has TransformerLens 4; VENV=.venv-hooked has 3.9, with HookedTransformer.
+VENV ?= .venv
+PYTHON ?= python3
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-hooked lint
+
+demo: $(VENV)/installed
+	$(BIN)/lens-binding run circuits
+
+test: $(VENV)/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-hooked:
+	$(MAKE) test VENV=.venv-hooked
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: PACKAGES = transformer-lens==4.5.0 --editable '.[dev,bench]'
+.venv-hooked/installed: PACKAGES = transformer-lens==3.9.0 --editable '.[dev,hooked]'
+
+%/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $*
+	$(INSTALL) torch
+	$(INSTALL) $(PACKAGES)
+	touch $@

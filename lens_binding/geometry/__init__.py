@@ -1,0 +1,1 @@
+"""Subspaces, probes and similarity: tensors in, no model."""
