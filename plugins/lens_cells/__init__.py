@@ -1,0 +1,44 @@
+"""Binding cells: where a model keeps which entity, and which relation, an attribute belongs to."""
+
+from lens_cells.attributes import Attributes
+from lens_cells.decoding import Decoders
+from lens_cells.monitoring import Monitor
+from lens_cells.perturbation import norm_matched, perturb_cells
+from lens_cells.quiz import Case, Quiz
+from lens_cells.steering import Steering, fit_steering
+from lens_cells.stimuli.discourse import Discourse, Mention
+from lens_cells.stimuli.files import read_discourses
+from lens_cells.stimuli.generator import Design
+from lens_cells.studies.cells import Cells
+from lens_cells.studies.heads import Heads
+from lens_cells.studies.landscape import Landscape, move_to
+from lens_cells.studies.monitor import Monitoring
+from lens_cells.studies.natural import Natural
+from lens_cells.studies.perturb import Perturb
+from lens_cells.studies.steer import Steer
+from lens_cells.studies.transfer import Transfer
+
+__all__ = [
+    "Attributes",
+    "Case",
+    "Cells",
+    "Decoders",
+    "Design",
+    "Discourse",
+    "Heads",
+    "Landscape",
+    "Mention",
+    "Monitor",
+    "Monitoring",
+    "Natural",
+    "Perturb",
+    "Quiz",
+    "Steer",
+    "Steering",
+    "Transfer",
+    "fit_steering",
+    "move_to",
+    "norm_matched",
+    "perturb_cells",
+    "read_discourses",
+]

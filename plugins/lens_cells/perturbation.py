@@ -1,0 +1,130 @@
+"""Disturb the cell subspace at every attribute, and other subspaces by exactly as much."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import lens_binding as lb
+from lens_cells.attributes import Attributes, at_attributes
+from lens_cells.quiz import SMALLEST_MARGIN, Answers, Quiz
+from lens_cells.stimuli.discourse import Discourse
+
+ABLATION = -1.0
+SUBSPACES = ("cell subspace", "random subspace", "permuted-label subspace")
+
+
+def perturb_cells(
+    subspaces: Sequence[lb.Subspace], discourses: Sequence[Discourse], strength: float | int
+) -> list[lb.Recipe]:
+    """h ← h + strength · hWWᵀ at every attribute. A strength of −1 sets hW to its mean."""
+    about = subspaces if strength == ABLATION else [replace(s, origin=None) for s in subspaces]
+    return [subspace.amplify(strength, at_attributes(discourses)) for subspace in about]
+
+
+def norm_matched(recipes: Sequence[lb.Recipe], norms: Sequence[object]) -> list[lb.Recipe]:
+    return [
+        replace(recipe, edit=lb.NormMatched(recipe.edit, lengths))
+        for recipe, lengths in zip(recipes, norms, strict=True)
+        if recipe.edit
+    ]
+
+
+@dataclass(frozen=True)
+class Perturbation:
+    subspaces: Sequence[lb.Subspace]
+    strengths: Sequence[float | int]
+    answers: Answers
+    labels: Sequence[tuple[str, float | int]]
+    """The subspace and strength of each variant."""
+
+    @classmethod
+    def run(
+        cls,
+        lens: lb.Lens,
+        train: Attributes,
+        quiz: Quiz,
+        *,
+        layers: Sequence[int],
+        rank: int,
+        strengths: Sequence[float | int],
+        draws: int,
+        seed: int,
+    ) -> "Perturbation":
+        fitted = train.subspaces(lens, layers, rank)
+        controls = []
+        for draw in range(seed, seed + draws):
+            # One seed for all layers, so that the control adds up over them as the edit does.
+            controls.append((SUBSPACES[1], [subspace.random(draw) for subspace in fitted]))
+            controls.append((SUBSPACES[2], train.permuted(draw).subspaces(lens, layers, rank)))
+        every = list(dict.fromkeys([ABLATION, *strengths]))
+        labels, variants = [], []
+        for strength in every:
+            recipes = perturb_cells(fitted, quiz.discourses, strength)
+            norms = lens.edit_norms(quiz.prompts, recipes)
+            labels += [(name, strength) for name in (SUBSPACES[0], *(name for name, _ in controls))]
+            variants.append(recipes)
+            variants += [
+                norm_matched(perturb_cells(s, quiz.discourses, strength), norms)
+                for _, s in controls
+            ]
+        return cls(fitted, every, quiz.ask(lens, variants), labels)
+
+    def scores(self) -> xr.DataArray:
+        """(measure, case, subspace, strength), where strength 0 is the unedited run."""
+        values = np.stack([self.answers.probability(), self.answers.is_top()])
+        strengths = sorted({0.0, *self.strengths})
+
+        def mean(name: str, strength: float | int) -> np.ndarray:
+            variants = [1 + n for n, label in enumerate(self.labels) if label == (name, strength)]
+            return values[..., variants or [0]].mean(-1)
+
+        table = np.array([[mean(name, strength) for strength in strengths] for name in SUBSPACES])
+        axes = {
+            "subspace": list(SUBSPACES),
+            "strength": strengths,
+            "measure": ["probability", "accuracy"],
+        }
+        return xr.DataArray(table, axes, (*axes, "case")).transpose("measure", "case", ...)
+
+    def evidence(self) -> list[lb.Evidence]:
+        probability = self.scores().sel(measure="probability")
+        lost = probability.sel(strength=0) - probability
+
+        def at(strength: float | int) -> lb.Evidence:
+            doing = "Mean-ablating it" if strength == ABLATION else f"Amplifying it by {strength:g}"
+            by_subspace = {name: lost.sel(subspace=name, strength=strength) for name in SUBSPACES}
+            return lb.Evidence(
+                statement=f"Recall depends on the cell subspace. {doing} hurts more than edits of "
+                "the same size elsewhere.",
+                rung="causal",
+                measure="probability of the answer lost",
+                values=by_subspace.pop(SUBSPACES[0]),
+                controls=by_subspace,
+                units=self.answers.quiz.units,
+                min_margin=SMALLEST_MARGIN,
+            )
+
+        return [at(strength) for strength in self.strengths]
+
+    def table(self) -> pd.DataFrame:
+        means = (
+            self.scores().mean("case").to_dataset("measure").to_dataframe(["strength", "subspace"])
+        )
+        return means.reset_index()
+
+    def figures(self) -> list[lb.Figure]:
+        means = self.scores().mean("case")
+        return [
+            lb.Figure.lines(
+                f"The answer's {measure} under perturbation",
+                means.sel(measure=measure),
+                "Strength 0 is the unedited run and −1 is mean ablation. Each control moves every "
+                "attribute token, at every layer, exactly as far as the real edit does.",
+                label=measure,
+                dashed=SUBSPACES[1:],
+            )
+            for measure in ("accuracy", "probability")
+        ]

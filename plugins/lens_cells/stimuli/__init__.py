@@ -1,0 +1,1 @@
+"""Discourses in which entities have attributes: generated, or read from a file."""

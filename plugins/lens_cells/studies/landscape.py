@@ -1,0 +1,162 @@
+"""Move an attribute about the plane of cells, and watch the model recall it or not."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import plotly.graph_objects as go
+import torch
+import xarray as xr
+
+import lens_binding as lb
+from lens_cells.attributes import Attributes, band, residual
+from lens_cells.perturbation import norm_matched
+from lens_cells.quiz import SMALLEST_MARGIN, Quiz
+from lens_cells.stimuli.discourse import INDICES, digest
+from lens_cells.studies.base import QuizStudy, check_depth
+
+Plane = tuple[lb.Subspace, lb.Probe]
+"""A subspace of rank two, and the decoder that looks only at it."""
+
+
+def move_to(
+    planes: Sequence[Plane],
+    point: Sequence[float | int],
+    at: lb.Positions,
+    strength: float | int = 1,
+) -> list[lb.Recipe]:
+    """Move tokens until each layer's decoder would read (entity, relation) as `point`."""
+    recipes = []
+    for subspace, probe in planes:
+        offset = torch.tensor(point) - probe(subspace.origin)
+        coordinates = offset @ torch.linalg.pinv(subspace.basis.T @ probe.weights)
+        recipes.append(subspace.set(coordinates, at, strength))
+    return recipes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Landscape(QuizStudy):
+    """Map how the model's answer depends on where its attribute lies in the plane of cells."""
+
+    n_fit: int = 60
+    """How many discourses fit the plane."""
+    samples: int = 2
+    """How many test discourses to give each cell."""
+    resolution: int = 3
+    """Points from one cell to the next. The map runs a cell past the grid on every side."""
+    depth: tuple[float, float] = (0.31, 0.63)
+    """The band of layers to edit, as shares of the model's depth."""
+    strength: float = 1.0
+    """How much of the way to each point to move. The paper's −0.4 moves away from it."""
+
+    presets: ClassVar[dict[str, dict[str, Any]]] = {"full": {}}
+
+    def check(self) -> None:
+        self.require(n_fit=2, samples=1, resolution=1)
+        check_depth(*self.depth)
+        super().check()
+
+    def run(self, lens: lb.Lens) -> lb.Result:
+        sizes = (self.entities, self.relations)
+        cells = [(e, r) for e in range(1, self.entities + 1) for r in range(1, self.relations + 1)]
+        train, test = self.splits(self.n_fit, self.samples * len(cells))
+        quiz = Quiz.of(lens, test, self.query, cells * self.samples)
+        read = Attributes.read(lens, train, band(lens, *self.depth))
+        fits = {layer: lb.pls(h, read.cells, 2) for layer, h in read.activations.items()}
+        planes = [(fit.subspace(residual(n), lens.name), fit.probe()) for n, fit in fits.items()]
+        spans = lb.Each([case.discourse.at([case.cell]) for case in quiz.cases])
+        at = lb.Each([lb.At(tokens) for tokens in lens.locate(quiz.prompts, spans)])
+
+        ticks = [np.arange((n + 1) * self.resolution + 1) / self.resolution for n in sizes]
+        points = list(itertools.product(*(axis.tolist() for axis in ticks)))
+        moves = {point: move_to(planes, point, at, self.strength) for point in points}
+        controls = [self._control(lens, quiz, moves[cell], n) for n, cell in enumerate(cells)]
+        answers = quiz.ask(lens, [*moves.values(), *controls])
+
+        probability = answers.probability()
+        gained = probability[:, 1:] - probability[:, :1]
+        names = [f"e{e} r{r}" for e, r in (case.cell for case in quiz.cases)]
+        landscape = xr.DataArray(
+            probability[:, 1 : 1 + len(points)].reshape(len(names), *map(len, ticks)),
+            {**dict(zip(INDICES, ticks, strict=True)), "cell": ("case", names)},
+            ("case", *INDICES),
+        ).assign_coords(unedited=("case", probability[:, 0]))
+        on_cells = gained[:, [points.index(cell) for cell in cells]]
+        own = np.array([[cell == case.cell for cell in cells] for case in quiz.cases])
+
+        def advantage(change: np.ndarray) -> np.ndarray:
+            return change[own] - change.mean(1, where=~own)
+
+        evidence = lb.Evidence(
+            statement="An attribute is recalled better from its own cell than from the others.",
+            rung="writable",
+            measure="probability at its own cell, less the mean at the others",
+            values=advantage(on_cells),
+            controls={
+                "norm-matched random moves": advantage(gained[:, len(points) :]),
+                "no difference": np.zeros(len(own)),
+            },
+            units=quiz.units,
+            min_margin=SMALLEST_MARGIN,
+        )
+        claims, competence = answers.judge([evidence], self.seed)
+        change = (landscape - landscape.unedited).groupby("cell").mean()
+        return lb.Result(
+            title="The logit landscape",
+            summary=f"{competence}\n{len(points)} points, at layers {min(fits)} to {max(fits)}.",
+            claims=claims,
+            metrics={"clean_accuracy": claims[0].value, "own_cell_advantage": claims[1].value},
+            arrays={"landscape": landscape},
+            figures=[_map(change), *(_slices(change, index) for index in INDICES)],
+            objects={"planes": planes},
+            provenance=digest(train, test),
+        )
+
+    def _control(
+        self, lens: lb.Lens, quiz: Quiz, move: list[lb.Recipe], number: int
+    ) -> list[lb.Recipe]:
+        direction = lb.rotate_randomly(torch.ones(lens.shape.d_model), self.seed + number)
+        pushes = [lb.Recipe(recipe.site, recipe.at, lb.Add(direction)) for recipe in move]
+        return norm_matched(pushes, lens.edit_norms(quiz.prompts, move))
+
+
+def _map(change: xr.DataArray) -> lb.Figure:
+    """Each cell is centred on its own mean, so that the easiest does not win everywhere."""
+    relative = change - change.mean(INDICES)
+    winner, axes = (
+        relative.idxmax("cell"),
+        {"x": change.relation.values.tolist(), "y": change.entity.values.tolist()},
+    )
+    heat = go.Heatmap(
+        z=relative.max("cell").values.tolist(),
+        text=winner.values.tolist(),
+        texttemplate="%{text}",
+        textfont_size=9,
+        colorscale="Blues",
+        colorbar={"title": {"text": "probability", "side": "right"}, "thickness": 12},
+        **axes,
+    )
+    figure = go.Figure(heat, {"height": 520})
+    figure.update_xaxes(title="relation coordinate").update_yaxes(title="entity coordinate")
+    return lb.Figure.plot(
+        "Which cell each point favours",
+        figure,
+        "Each cell's attribute is moved to each point, and asked for. A point shows the cell whose "
+        "answer it raises most above that cell's mean over the map, and by how much.",
+    )
+
+
+def _slices(change: xr.DataArray, index: str) -> lb.Figure:
+    along = INDICES.index(index)
+    cells = np.array([[int(part[1:]) for part in name.split()] for name in change.cell.values])
+    through = change.sel({INDICES[1 - along]: xr.DataArray(cells[:, 1 - along], dims="cell")})
+    labelled = through.assign_coords(own=("cell", [f"{index} {n}" for n in cells[:, along]]))
+    return lb.Figure.lines(
+        f"Slices along the {index} direction",
+        labelled.groupby("own").mean().transpose("own", index),
+        "The change in an answer's probability as its attribute moves along a line through its own "
+        "cell. If the model reads this coordinate, each curve peaks at its own index.",
+        label="change in probability",
+    )

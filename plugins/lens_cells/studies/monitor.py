@@ -1,0 +1,189 @@
+"""Can the cells tell whom the model binds an attribute to, even against a stereotype?"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+
+import lens_binding as lb
+from lens_cells.attributes import EMBEDDING, Attributes
+from lens_cells.decoding import from_places
+from lens_cells.hessian import HessianBinder
+from lens_cells.monitoring import Monitor
+from lens_cells.quiz import LEAD, SMALLEST_MARGIN
+from lens_cells.stimuli.discourse import Discourse, digest
+from lens_cells.stimuli.files import read_discourses
+from lens_cells.stimuli.generator import Design
+from lens_cells.stimuli.stereotypes import CONDITIONS, JOB, stereotype_pairs
+from lens_cells.studies.base import SMALL_MODEL, published
+
+CELLS = "cell monitor"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Monitoring(lb.Study):
+    """Read each attribute's entity in new text, against prompting and the Hessian method."""
+
+    data: lb.Data = None
+    """Discourses of your own to read and draw, as for `cells`. Nothing is fitted on them."""
+    skip_unclear: bool = False
+    """Leave out attributes that are missing from their text or occur twice, and do not refuse."""
+    entities: int = 2
+    """How many entities the monitor can tell apart: at least as many as the data has."""
+    n_fit: int = 240
+    """How many generated discourses fit the monitor. A quarter as many more choose its layer."""
+    n_test: int = 48
+    """How many pairs of stereotyped and anti-stereotyped discourses to test."""
+    hessian_prompts: int = 4
+    hessian_rank: int = 12
+
+    default_model: ClassVar[str] = SMALL_MODEL
+    presets: ClassVar[dict[str, dict[str, Any]]] = {"full": {}}
+
+    def check(self) -> None:
+        self.require(entities=2, n_fit=12, n_test=1, hessian_prompts=1, hessian_rank=1)
+        self._own()
+
+    def run(self, lens: lb.Lens) -> lb.Result:
+        own, test = self._own(), stereotype_pairs(self.n_test, self.seed)
+        entities = max([self.entities, *(len(discourse.entities) for discourse in own)])
+        splits = [
+            self._neutral(entities, n, half) for half, n in enumerate((self.n_fit, self.n_fit // 4))
+        ]
+        layers = range(EMBEDDING, lens.shape.n_layers)
+        train, validation, held_out = (
+            Attributes.read(lens, part, layers) for part in (*splits, test)
+        )
+        monitor = Monitor.fit(lens, train, validation, layers[1:])
+        embedded = Monitor.fit(lens, train, validation, [EMBEDDING])
+        binder = HessianBinder.fit(
+            lens, splits[1], self.hessian_prompts, self.hessian_rank, self.seed
+        )
+
+        def entity(reader: Monitor, layer: int | None) -> Any:
+            return 1 + reader.probabilities(held_out.activations[layer or 0])[:, :2].argmax(1)
+
+        is_job = np.array([d.relations[f.cell[1] - 1] == JOB.noun for d in test for f in d.facts])
+        guesses = {
+            CELLS: entity(monitor, monitor.subspace.site.layer),
+            "Hessian": binder.entities(lens, test),
+            "embedding layer": entity(embedded, EMBEDDING),
+            "position": from_places(train, validation, held_out)["position and count"][:, 0]
+            .round()
+            .clamp(1, 2),
+        }
+        right = {
+            name: (guess == held_out.cells[:, 0]).numpy()[is_job] for name, guess in guesses.items()
+        }
+        right["prompting"] = _prompted(lens, test)
+        accuracy = xr.DataArray(
+            np.reshape(list(right.values()), (len(right), self.n_test, 2, 2)).mean(-1),
+            {"approach": list(right), "condition": list(CONDITIONS)},
+            ("approach", "pair", "condition"),
+        )
+        means = accuracy.mean("pair")
+        table, tokens = monitor.show(lens, own or test[:2])
+        return lb.Result(
+            title="Monitoring bindings",
+            summary=f"The monitor reads {monitor.subspace.site.hook} at rank "
+            f"{monitor.subspace.rank}. "
+            f"The Hessian method reads layer {binder.setting.layer} at rank {binder.setting.rank}, "
+            f"and each name's {binder.setting.mention} mention.",
+            claims=lb.judge(_evidence(accuracy, [d.unit for d in test[::2]]), self.seed),
+            metrics={
+                **{
+                    f"{method.split()[-1].lower()}_{condition.replace('-', '_')}": means.sel(
+                        approach=method, condition=condition
+                    )
+                    for method, condition in itertools.product(
+                        (CELLS, "prompting", "Hessian"), CONDITIONS
+                    )
+                },
+                **({"data_accuracy": (table["read"] == table["stated"]).mean()} if own else {}),
+            },
+            arrays={"accuracy": accuracy},
+            tables={"Accuracy": means.to_pandas().rename_axis(columns=None), "Bindings": table},
+            figures=[tokens, _bars(means)],
+            objects={"monitor": monitor},
+            provenance=digest(*splits, test, own),
+        )
+
+    def _own(self) -> list[Discourse]:
+        return (
+            [] if self.data is None else read_discourses(self.data, skip_unclear=self.skip_unclear)
+        )
+
+    def _neutral(self, entities: int, n: int, half: int) -> list[Discourse]:
+        """Names get attributes at random, so there is no stereotype to learn."""
+        designs = [
+            Design(context="job", variant="interleaved", entities=entities, relations=2),
+            Design(context="city", variant="interleaved", entities=entities, relations=2),
+            Design(context="object", variant="plain", entities=entities, relations=2, form="story"),
+        ]
+        return [
+            d
+            for k, design in enumerate(designs)
+            for d in design.generate(n // 3, 3 * self.seed + k, half=half)
+        ]
+
+
+def _prompted(lens: lb.Lens, discourses: Sequence[Discourse]) -> np.ndarray:
+    """Asked who has each job, does the model prefer the right name to the other?"""
+    rows = [
+        (
+            f"{d.prompt}{LEAD}the one who works as a {d.attribute(fact)} is",
+            f" {d.entities[entity - 1]}",
+            f" {d.entities[2 - entity]}",
+        )
+        for d in discourses
+        for fact in d.facts
+        for entity, relation in [fact.cell]
+        if d.relations[relation - 1] == JOB.noun
+    ]
+    return lens.score(*zip(*rows, strict=True)).values > 0
+
+
+def _evidence(accuracy: xr.DataArray, units: Sequence[str]) -> list[lb.Evidence]:
+    anti = dict(
+        zip(
+            accuracy.approach.values.tolist(),
+            accuracy.sel(condition=CONDITIONS[1]).values,
+            strict=True,
+        )
+    )
+    anti["chance"] = np.full(len(units), 0.5)
+    blind = ["chance", "position", "embedding layer"]
+    claims = [
+        (CELLS, "the cell monitor reads who has which job.", blind, 0.94),
+        ("Hessian", "the Hessian method reads who has which job.", blind, 0.83),
+        (CELLS, "the cell monitor beats asking the model.", ["prompting"], None),
+        (CELLS, "the cell monitor beats the Hessian method.", ["Hessian"], None),
+    ]
+    return [
+        lb.Evidence(
+            statement=f"Against a stereotype, {statement}",
+            rung="decodable",
+            measure="accuracy",
+            values=anti[method],
+            controls={name: anti[name] for name in controls},
+            units=units,
+            min_margin=SMALLEST_MARGIN,
+            published=published(figure, "on other stimuli") if figure else None,
+        )
+        for method, statement, controls, figure in claims
+    ]
+
+
+def _bars(means: xr.DataArray) -> lb.Figure:
+    figure = go.Figure(layout={"height": 360}).update_yaxes(title="accuracy", range=[0, 1])
+    for condition in CONDITIONS:
+        figure.add_bar(
+            x=means.approach.values.tolist(),
+            y=means.sel(condition=condition).values.tolist(),
+            name=condition,
+        )
+    return lb.Figure.plot("Five ways to tell who has which job", figure, "Chance is 0.5.")

@@ -1,0 +1,143 @@
+"""The causal studies succeed on a model that is wired to bind by cells, and not on a random one."""
+
+import numpy as np
+import pytest
+import torch
+
+import lens_binding as lb
+import lens_cells
+import plain
+import planted
+from lens_cells import Attributes, Design, Discourse, Quiz
+
+SMALL = {
+    "cells.steer": {
+        "n_validation": 4,
+        "n_test": 16,
+        "depths": (0.0, 0.25, 0.5),
+        "scales": (1.0, 2.0),
+    },
+    "cells.perturb": {"n_test": 40, "depth": (0.0, 0.25), "strengths": ()},
+    "cells.heads": {"n_fit": 4, "n_test": 16, "top": 2},
+    "cells.landscape": {"depth": (0.0, 0.25), "resolution": 1},
+}
+
+
+def run(lens, study, **changes):
+    return lens.run(study, **{"n_fit": 40} | SMALL[study] | changes)
+
+
+@pytest.fixture
+def wired():
+    return planted.wired_lens()
+
+
+@pytest.mark.parametrize("from_relation", [1, 3])
+def test_steering_works_at_every_place(wired, from_relation, tmp_path):
+    result = run(wired, "cells.steer", from_relation=from_relation)
+    assert [claim.verdict for claim in result.claims] == ["supported"] * 9
+    assert result.claims[0].value == 1
+    means = result.arrays["scores"].mean("case")
+    assert means.sel(measure="expected is top").min() == 1
+
+    steering = lb.load(result.save(tmp_path / "run")).objects["relation at the query token"]
+    case = lens_cells.Case(Design(form="table").generate(1, seed=9)[0], (2, from_relation))
+    hooks = wired.fwd_hooks(steering.recipes([case]), case.prompt)
+    said = wired.decode([int(plain.next_logits(wired.model, case.prompt, hooks).argmax())])
+    assert f" {said}" == case.spelled((2, from_relation + 1))
+
+
+def test_perturbation_hurts_only_in_the_cell_subspace(wired):
+    result = run(wired, "cells.perturb")
+    assert [claim.verdict for claim in result.claims] == ["supported"] * 2
+
+
+def test_the_wired_heads_rank_first(wired):
+    result = run(wired, "cells.heads")
+    assert set(result.objects["top_heads"]) == planted.READERS
+    assert [claim.verdict for claim in result.claims] == ["supported"] * 3
+    assert result.metrics["knocked_out_accuracy"] < 0.2
+
+
+def test_the_landscape_favours_each_attributes_own_cell(wired):
+    result = run(wired, "cells.landscape")
+    assert [claim.verdict for claim in result.claims] == ["supported"] * 2
+    assert result.arrays["landscape"].shape == (24, 5, 6)
+
+
+@pytest.mark.parametrize("study", SMALL)
+def test_a_model_that_cannot_do_the_task_is_told_so(kind, study, tmp_path):
+    result = run(planted.random_lens(kind), study, n_fit=8)
+    assert {claim.verdict for claim in result.claims} == {"not supported"}
+    assert all("cannot do this task" in claim.statement for claim in result.claims[1:])
+    assert result.summary.startswith("Clean accuracy is 0%")
+    assert "--entities 2 --relations 2" in result.summary
+    assert lb.load(result.save(tmp_path / "run")).claims == result.claims
+
+
+@pytest.mark.parametrize("study", SMALL)
+@pytest.mark.parametrize("query", ["direct", "analogy"])
+def test_the_smaller_grid_on_offer_runs(study, query):
+    result = run(
+        planted.random_lens(), study, n_fit=4, form="story", entities=2, relations=2, query=query
+    )
+    assert np.isfinite(list(result.metrics.values())).all()
+
+
+def test_the_recipes_work_as_plain_hooks(kind):
+    lens, discourses = planted.random_lens(kind), Design().generate(8)
+    read, first = Attributes.read(lens, discourses, [1]), discourses[0]
+    [subspace], [tokens] = read.subspaces(lens, [1], 3), lens.locate(first.prompt, first.at())
+
+    def amplify(h, hook):
+        h = h.clone()
+        h[0, tokens] += 9 * h[0, tokens] @ subspace.basis @ subspace.basis.T
+        return h
+
+    hooks = lens.fwd_hooks(lens_cells.perturb_cells([subspace], [first], 9), first.prompt)
+    ours, by_hand = (
+        plain.next_logits(lens.model, first.prompt, h)
+        for h in (hooks, [(subspace.site.hook, amplify)])
+    )
+    torch.testing.assert_close(ours, by_hand)
+
+    fit = lb.pls(read.activations[1], read.cells, 2)
+    move = lens_cells.move_to([(fit.subspace(subspace.site), fit.probe())], (0.5, 3), first.at())
+    moved = lens.capture(first.prompt, subspace.site, first.at(), under=move)
+    np.testing.assert_allclose(fit.probe()(moved), [(0.5, 3)] * 12, atol=1e-3)
+
+
+def test_attributes_that_begin_alike_are_never_asked_for():
+    facts = [("Tom", "a", "Mary Anna"), ("Tom", "b", "Mary Sam"), ("Tom", "c", "lamp")]
+    discourse = Discourse.of("Tom: Mary Anna, Mary Sam, lamp.", facts)
+    lens = planted.random_lens()
+    assert {case.cell for case in Quiz.of(lens, [discourse] * 9, "direct").cases} == {(1, 3)}
+    with pytest.raises(lb.LensError, match="No discourse"):
+        Quiz.of(lens, [discourse], "analogy")
+
+
+@pytest.mark.parametrize(
+    ("study", "params", "message"),
+    [
+        ("cells", {"entities": 1}, "entities is 1"),
+        ("cells", {"entities": 20, "n": 6}, "past the model's context"),
+        ("cells", {"data": Design().generate(2)}, "3 independent units"),
+        ("cells", {"data": Design(entities=1).generate(9)}, "same entity index"),
+        ("cells.steer", {"from_relation": 4}, "from_relation below 4"),
+        ("cells.perturb", {"depth": (10.0, 19.0)}, "0 to 1"),
+        ("cells.transfer", {"data": Design().generate(9)}, "`condition` column"),
+        ("cells.natural", {}, "--data"),
+    ],
+)
+def test_bad_parameters(study, params, message):
+    with pytest.raises(lb.LensError, match=message):
+        planted.random_lens().run(study, **params)
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("study", SMALL)
+def test_the_reports(wired, study, open_page):
+    result = run(wired, study, n_fit=8)
+    assert open_page(result.to_html()).locator(".figure:has(svg, canvas)").count() == len(
+        result.figures
+    )
