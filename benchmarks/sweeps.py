@@ -5,13 +5,13 @@ python benchmarks/sweeps.py [--model NAME] [--pairs 16] [--case heads] [--nnsigh
 
 import argparse
 import random
-import time
 from functools import partial
 
 import torch
 from transformer_lens import patching
 
 import lens_binding as lb
+from timing import HEADER, compare, timed
 
 NAMES = "Mary John Tom James Dan Martin Amy Anna Paul Sarah David Laura Mark Peter Alice".split()
 TEMPLATE = "When {} and {} went to the store, {} gave a drink to"
@@ -71,9 +71,8 @@ def with_nnsight(peer, model, pairs):
     return scores
 
 
-def timed(work):
-    start = time.perf_counter()
-    return work(), time.perf_counter() - start
+def mean_sweep(lens, pairs, arguments):
+    return lens.sweep(pairs, **arguments).mean("example")
 
 
 @torch.no_grad()
@@ -89,7 +88,7 @@ def main():
     provenance, checking = timed(lens.provenance)
     print(f"{options.model}: shortcuts checked in {checking:.1f} s, once for the model")
     print(f"dropped: {provenance['shortcuts_dropped']}; {provenance['versions']}")
-    print("| Sweep | Peer | Peer, s | Ours, s | Ratio | Largest difference |\n" + "|---" * 6 + "|")
+    print(HEADER)
     for case in options.case or CASES:
         differ, arguments, patch = CASES[case]
         pairs = make_pairs(lens, options.pairs, differ)
@@ -100,13 +99,7 @@ def main():
             peer = TransformersModel(options.model, task="text-generation", dispatch=True)
             peers["nnsight"] = partial(with_nnsight, peer, lens.model, pairs)
         for name, run_peer in peers.items():
-            # Ours runs before and after the peer, so that a drift in the machine's speed evens out.
-            sweep = partial(lens.sweep, pairs, **arguments)
-            (ours, before), (theirs, slow), (_, after) = map(timed, (sweep, run_peer, sweep))
-            fast, error = (before + after) / 2, abs(ours.mean("example") - theirs.numpy()).max()
-            print(
-                f"| {case} | {name} | {slow:.1f} | {fast:.1f} | {slow / fast:.1f}× | {error:.0e} |"
-            )
+            compare(f"{case} | {name}", partial(mean_sweep, lens, pairs, arguments), run_peer)
 
 
 if __name__ == "__main__":

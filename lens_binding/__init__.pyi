@@ -27,7 +27,6 @@ from .lens import Lens as Lens
 from .lens import attach as attach
 from .recipes.edits import Add as Add
 from .recipes.edits import Edit as Edit
-from .recipes.edits import NormMatched as NormMatched
 from .recipes.edits import Patch as Patch
 from .recipes.edits import Scale as Scale
 from .recipes.edits import Zero as Zero

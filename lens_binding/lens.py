@@ -12,8 +12,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lens_binding.engine.batching import Budget
-from lens_binding.engine.capture import capture, edit_norms
+from lens_binding.engine.capture import capture
 from lens_binding.engine.checks import Checked, check_shortcuts
+from lens_binding.engine.controls import match_norms
 from lens_binding.engine.engine import Engine
 from lens_binding.engine.fwd_hooks import fwd_hooks
 from lens_binding.engine.generate import generate, sampler
@@ -26,7 +27,7 @@ from lens_binding.model import text
 from lens_binding.model.adapter import Shape
 from lens_binding.model.loading import adapt, load
 from lens_binding.recipes.positions import At, Each, Every, Positions
-from lens_binding.recipes.recipe import Recipe, Recipes
+from lens_binding.recipes.recipe import Recipe, Recipes, as_list
 from lens_binding.recipes.site import Site
 from lens_binding.results.provenance import versions
 from lens_binding.results.result import Result
@@ -216,11 +217,13 @@ class Lens:
         with self._engine("Scoring", len(tokenised)) as engine, engine.adapter.differentiating():
             return scoring.scan(engine, [place_edits(engine.adapter, under, tokenised)])[:, 0]
 
-    def edit_norms(self, prompts: Prompts, recipes: Recipes) -> list[Tensor]:
-        """How far each recipe moves each of its tokens when all act together: for NormMatched."""
+    def match_norms(
+        self, prompts: Prompts, recipes: Recipes, controls: Iterable[Recipes]
+    ) -> list[list[Recipe]]:
+        """Each control, made to move every token of these prompts as far as `recipes` do."""
         tokenised = self.tokenise(prompts)
         with self._engine("Measuring edits", len(tokenised)) as engine:
-            return edit_norms(engine, tokenised, place_edits(engine.adapter, recipes, tokenised))
+            return match_norms(engine, tokenised, as_list(recipes), list(map(as_list, controls)))
 
     def sweep(
         self,

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
@@ -45,6 +45,10 @@ class Study(ABC):
     def check(self) -> None:  # noqa: B027  (optional, so not abstract)
         """Raise a LensError for bad parameters or data. It is called before the model loads."""
 
+    def unused(self) -> Collection[str]:
+        """The parameters that have no effect on this run. The result does not record them."""
+        return ()
+
     def require(self, **minimums: float | int) -> None:
         """For `check`: refuse a parameter that is below its minimum."""
         for name, minimum in minimums.items():
@@ -57,7 +61,8 @@ class Study(ABC):
         name = registry.name_of(type(self))
         if not isinstance(result, Result):
             raise LensError(f"{name} returned a {type(result).__name__}. Return an lb.Result.")
-        params = {f.name: _printable(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        used = [field.name for field in dataclasses.fields(self) if field.name not in self.unused()]
+        params = {name: _printable(getattr(self, name)) for name in used}
         provenance = {**provenance, "seed": self.seed, **result.provenance}
         return dataclasses.replace(result, study=name, params=params, provenance=provenance)
 

@@ -1,7 +1,6 @@
 """Read activations: one pass for any number of sites, keeping only the chosen tokens."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,7 +8,6 @@ from torch import Tensor
 from lens_binding.engine.batching import batches, pad
 from lens_binding.engine.engine import Engine, Shortcut
 from lens_binding.engine.placement import Placed, Row, Selection, Variant, edit_hooks, tokens_second
-from lens_binding.errors import LensError
 from lens_binding.model.adapter import Hook
 from lens_binding.model.passes import run_through
 from lens_binding.stimuli.prompt import Prompt
@@ -55,25 +53,6 @@ def capture(
                 adapter.forward(*batch)
         engine.advance(float(len(examples)))
     return [store.values for store in stores]
-
-
-def edit_norms(engine: Engine, prompts: Sequence[Prompt], edits: Variant) -> list[Tensor]:
-    """The length of the step that each edit makes at each token, as (token, ..., 1)."""
-    cells = [
-        (placed.site.hook, example, token.position)
-        for placed in edits
-        for example, tokens in enumerate(placed.tokens)
-        for token in tokens
-    ]
-    if not cells or len(set(cells)) < len(cells):
-        raise LensError("To measure edits, give some, and no two for one token at one hook.")
-    reads = [replace(placed, edit=None, continues=False) for placed in edits]
-    found = capture(engine, prompts, reads, edits, torch.device("cpu"), before_edits=True)
-    return [
-        placed.edit.change(before).norm(dim=-1, keepdim=True)
-        for placed, before in zip(edits, found, strict=True)
-        if placed.edit
-    ]
 
 
 def _last_needed(reads: Sequence[Placed], example: int) -> int:

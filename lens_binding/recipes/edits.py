@@ -12,7 +12,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lens_binding.errors import LensError
 from lens_binding.serialise import storable
 
 Activations = Float[Tensor, "token *feature"]
@@ -79,25 +78,3 @@ class Scale(Edit):
 class Zero(Edit):
     def apply(self, current: Activations, values: Any) -> Activations:
         return torch.zeros_like(current)
-
-
-@storable
-@dataclass(frozen=True, eq=False, repr=False)
-class NormMatched(Edit):
-    """A control: move each token as `edit` would, but by the lengths from `lens.edit_norms`."""
-
-    edit: Edit
-    values: Any
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if getattr(self.edit, "values", torch.empty(0)).ndim > 1:
-            raise LensError(f"{self.edit} has values for each token. Match an edit that has one.")
-
-    @property
-    def subspace(self) -> Any:
-        return getattr(self.edit, "subspace", None)
-
-    def apply(self, current: Activations, values: Any) -> Activations:
-        step = self.edit.change(current)
-        return current + values * torch.nn.functional.normalize(step, dim=-1)

@@ -3,9 +3,10 @@
 from lens_cells.attributes import Attributes
 from lens_cells.decoding import Decoders
 from lens_cells.monitoring import Monitor
-from lens_cells.perturbation import norm_matched, perturb_cells
-from lens_cells.quiz import Case, Quiz
+from lens_cells.perturbation import perturb_cells
+from lens_cells.quiz import Quiz
 from lens_cells.steering import Steering, fit_steering
+from lens_cells.stimuli.case import Case
 from lens_cells.stimuli.discourse import Discourse, Mention
 from lens_cells.stimuli.files import read_discourses
 from lens_cells.stimuli.generator import Design
@@ -38,7 +39,6 @@ __all__ = [
     "Transfer",
     "fit_steering",
     "move_to",
-    "norm_matched",
     "perturb_cells",
     "read_discourses",
 ]

@@ -15,7 +15,7 @@ from lens_cells.attributes import EMBEDDING, Attributes, residual
 from lens_cells.stimuli.discourse import INDICES
 
 SMALLEST_MARGIN = 0.05  # of R²
-PLACE_FEATURES = {"token position": [0], "position and count": [0, 1]}
+PLACE_FEATURES = {"token position": [0], "attribute count": [1], "position and count": [0, 1]}
 LEAF_SIZES = (1, 4, 16, 64, 256, 10**9)
 
 Cells = Shaped[Tensor, "token 2"]
@@ -69,7 +69,7 @@ class Decoders:
 
     @property
     def layer(self) -> int:
-        blocks = self.validation.drop_sel(layer=EMBEDDING, errors="ignore")
+        blocks = self.validation.sel(layer=[n for n in self.fits if n != EMBEDDING] or [EMBEDDING])
         return int(blocks.mean("index").max("rank").idxmax())
 
     @property

@@ -21,14 +21,14 @@ def cell_means(
     return distinct, sums / counts[:, None]
 
 
-def regularity(points: Float[Tensor, "token width"], cells: Int[Tensor, "token 2"]) -> float:
-    """The share of the cell means' variance that an evenly spaced lattice explains."""
-    distinct, means = cell_means(points, cells)
-    return _share(means, distinct.numpy())
+def regularity(decoded: Float[Tensor, "token 2"], cells: Int[Tensor, "token 2"]) -> float:
+    """Along the worse axis, the share of the cell means' variance that even steps explain."""
+    distinct, means = cell_means(decoded, cells)
+    return min(_share(means[:, [axis]], distinct[:, [axis]].numpy()) for axis in (0, 1))
 
 
 def additivity(points: Float[Tensor, "token width"], cells: Int[Tensor, "token 2"]) -> float:
-    """The same for an entity vector plus a relation vector. The rest is their interaction."""
+    """The share that an entity vector plus a relation vector explain. The rest is interaction."""
     distinct, means = cell_means(points, cells)
     return _share(means, np.hstack([np.eye(1 + max(c))[c] for c in distinct.T.tolist()]))
 
@@ -86,4 +86,4 @@ def _share(means: Tensor, features: np.ndarray) -> float:
     centred = (means - means.mean(0)).double().numpy()
     features = features - features.mean(0)
     fitted = features @ np.linalg.lstsq(features, centred, rcond=1e-9)[0]
-    return float((fitted**2).sum() / (centred**2).sum())
+    return float((fitted**2).sum() / max((centred**2).sum(), 1e-12))

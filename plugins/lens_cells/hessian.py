@@ -15,7 +15,7 @@ from torch import Tensor
 
 import lens_binding as lb
 from lens_cells.attributes import residual
-from lens_cells.quiz import Case
+from lens_cells.stimuli.case import Case
 from lens_cells.stimuli.discourse import Discourse, last_token, occurrences
 from lens_cells.stimuli.generator import Design
 
@@ -150,6 +150,8 @@ def _read(
     captured = iter(lens.capture([discourse.prompt for discourse in discourses], reads))
     found: dict[tuple[int, str], tuple[Tensor, Tensor]] = {}
     for layer in layers:
-        *names, attributes = (torch.nn.functional.normalize(next(captured), dim=1) for _ in places)
+        *names, attributes = (
+            torch.nn.functional.normalize(next(captured).float(), dim=1) for _ in places
+        )
         found |= {(layer, m): (seen, attributes) for m, seen in zip(MENTIONS, names, strict=True)}
     return found

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 import lens_binding as lb
-from lens_cells.attributes import Attributes, residual
-from lens_cells.stimuli.discourse import Discourse, Mention
+from lens_cells.attributes import Attributes, at_attributes, residual
+from lens_cells.stimuli.discourse import Discourse
 
 RANKS = (2, 4, 8, 16)
 DRAWN = 6
@@ -52,69 +52,72 @@ class Monitor(lb.Saved):
     ) -> Float[Tensor, "token entity"]:
         return self.probe(self.subspace.coordinates(activations)).softmax(-1)
 
+    def entities(self, attributes: Attributes, among: int) -> Int[Tensor, " token"]:
+        """The likeliest of the first so many entities, for attributes that have been read."""
+        [h] = (h for n, h in attributes.activations.items() if residual(n) == self.subspace.site)
+        return 1 + self.probabilities(h)[:, :among].argmax(1)
+
     def read(
-        self, lens: lb.Lens, text: str, entities: Sequence[str], attributes: Sequence[str]
+        self,
+        lens: lb.Lens,
+        text: str,
+        entities: Sequence[str],
+        attributes: Sequence[str | tuple[str, int]],
     ) -> lb.Result:
-        """Who has each attribute? A notebook shows the result as a table and coloured tokens."""
-        if not entities or not attributes:
-            raise lb.LensError("Give the text's entities, and one or more attributes to read.")
-        # The monitor is never told a fact's entity. These only say which words to look at.
-        named = Discourse.of(
-            text,
-            [Mention(e, "", attributes[0], where="The text") for e in entities],
-            skip_unclear=True,
-        )
-        marked = Discourse.of(
-            text, [Mention(entities[0], "", a, where="The text") for a in attributes]
-        )
-        discourse = Discourse(text, named.entities, marked.relations, marked.facts, text)
-        table, figure = self.show(lens, [discourse])
-        table = table.drop(columns="stated")
+        """Who has each attribute? One that occurs twice is given as (attribute, start).
+
+        A notebook shows the result as a table and coloured tokens.
+        """
+        table, figure = self.show(lens, [Discourse.unlabelled(text, entities, attributes)])
+        table = table.drop(columns=["discourse", "stated"])
+        summary = table.to_string(index=False)
         return lb.Result(
             study="cells.monitor",
             title="Who has what",
-            summary=table.drop(columns="discourse").to_string(index=False),
-            tables={"Bindings": table},
+            summary=summary,
             figures=[figure],
+            tables={"Bindings": table},
         )
 
     def show(
         self, lens: lb.Lens, discourses: Sequence[Discourse]
     ) -> tuple[pd.DataFrame, lb.Figure]:
         """Every attribute's reading, and the first few discourses as coloured tokens."""
-        self.subspace.check_model(lens.name)
-        known = len(self.probe.bias)
-        if crowded := [d for d in discourses if len(d.entities) > known]:
-            raise lb.LensError(
-                f"The monitor knows {known} entities, and a text has {crowded[0].entities}. "
-                f"Fit one with entities={len(crowded[0].entities)}."
-            )
-        at = lb.Each([discourse.at() for discourse in discourses])
-        p = self.probabilities(lens.capture([d.prompt for d in discourses], self.subspace.site, at))
         rows, texts, values = [], [], []
-        for number, (discourse, own) in enumerate(
-            zip(discourses, p.split([len(d.facts) for d in discourses]), strict=True)
-        ):
+        for number, own in enumerate(self._by_discourse(lens, discourses)):
+            discourse = discourses[number]
             names = discourse.entities
-            own = torch.nn.functional.normalize(own[:, : len(names)], p=1, dim=1)
-            rows += [
-                (
-                    number,
-                    discourse.attribute(fact),
-                    names[fact.cell[0] - 1],
-                    names[int(row.argmax())],
-                    float(row.max()),
+            for fact, p in zip(discourse.facts, own, strict=True):
+                stated, read = names[fact.cell[0] - 1], names[int(p.argmax())]
+                rows.append((number, discourse.attribute(fact), stated, read, float(p.max())))
+            if number < DRAWN:
+                tokens, [at] = (
+                    lens.tokens(discourse.prompt),
+                    lens.locate(discourse.prompt, discourse.at()),
                 )
-                for fact, row in zip(discourse.facts, own, strict=True)
-            ]
-            for name, column in zip(names, own.T, strict=True) if number < DRAWN else ():
-                tokens = lens.tokens(discourse.prompt)
-                shades = np.zeros(1 + len(tokens))
-                shades[1:][lens.locate(discourse.prompt, discourse.at())[0]] = column.numpy()
-                texts.append([f"{name} ▸ ", *tokens])
-                values.append(shades)
+                shades = np.zeros((len(names), 1 + len(tokens)))
+                shades[:, 1:][:, at] = own.T.numpy()
+                texts += [[f"{name} ▸ ", *tokens] for name in names]
+                values += list(shades)
         caption = "A line for each entity. The darker an attribute, the likelier it is theirs."
-        columns = ["discourse", "attribute", "stated", "read", "probability"]
-        return pd.DataFrame(rows, columns=columns), lb.Figure.tokens(
-            "Who has what", texts, values, caption
+        table = pd.DataFrame(
+            rows, columns=["discourse", "attribute", "stated", "read", "probability"]
         )
+        return table, lb.Figure.tokens("Who has what", texts, values, caption)
+
+    def _by_discourse(self, lens: lb.Lens, discourses: Sequence[Discourse]) -> list[Tensor]:
+        """(attribute, entity) probabilities, among each discourse's own entities."""
+        self.subspace.check_model(lens.name)
+        most = max((discourse.entities for discourse in discourses), key=len)
+        if len(most) > len(self.probe.bias):
+            raise lb.LensError(
+                f"The monitor knows {len(self.probe.bias)} entities, and a text has {most}. "
+                f"Fit one with entities={len(most)}."
+            )
+        prompts = [discourse.prompt for discourse in discourses]
+        p = self.probabilities(lens.capture(prompts, self.subspace.site, at_attributes(discourses)))
+        parts = p.split([len(discourse.facts) for discourse in discourses])
+        return [
+            torch.nn.functional.normalize(part[:, : len(discourse.entities)], p=1, dim=1)
+            for discourse, part in zip(discourses, parts, strict=True)
+        ]

@@ -24,21 +24,11 @@ def perturb_cells(
     return [subspace.amplify(strength, at_attributes(discourses)) for subspace in about]
 
 
-def norm_matched(recipes: Sequence[lb.Recipe], norms: Sequence[object]) -> list[lb.Recipe]:
-    return [
-        replace(recipe, edit=lb.NormMatched(recipe.edit, lengths))
-        for recipe, lengths in zip(recipes, norms, strict=True)
-        if recipe.edit
-    ]
-
-
 @dataclass(frozen=True)
 class Perturbation:
     subspaces: Sequence[lb.Subspace]
     strengths: Sequence[float | int]
     answers: Answers
-    labels: Sequence[tuple[str, float | int]]
-    """The subspace and strength of each variant."""
 
     @classmethod
     def run(
@@ -60,34 +50,25 @@ class Perturbation:
             controls.append((SUBSPACES[1], [subspace.random(draw) for subspace in fitted]))
             controls.append((SUBSPACES[2], train.permuted(draw).subspaces(lens, layers, rank)))
         every = list(dict.fromkeys([ABLATION, *strengths]))
-        labels, variants = [], []
+        variants = []
         for strength in every:
             recipes = perturb_cells(fitted, quiz.discourses, strength)
-            norms = lens.edit_norms(quiz.prompts, recipes)
-            labels += [(name, strength) for name in (SUBSPACES[0], *(name for name, _ in controls))]
-            variants.append(recipes)
-            variants += [
-                norm_matched(perturb_cells(s, quiz.discourses, strength), norms)
-                for _, s in controls
-            ]
-        return cls(fitted, every, quiz.ask(lens, variants), labels)
+            others = (perturb_cells(other, quiz.discourses, strength) for _, other in controls)
+            matched = lens.match_norms(quiz.prompts, recipes, others)
+            variants.append(((SUBSPACES[0], strength), recipes))
+            variants += zip(((name, strength) for name, _ in controls), matched, strict=True)
+        return cls(fitted, every, quiz.ask(lens, variants))
 
     def scores(self) -> xr.DataArray:
-        """(measure, case, subspace, strength), where strength 0 is the unedited run."""
-        values = np.stack([self.answers.probability(), self.answers.is_top()])
+        """(measure, subspace, strength, case), where strength 0 is the unedited run."""
+        measures = {"probability": self.answers.probability, "accuracy": self.answers.is_top}
         strengths = sorted({0.0, *self.strengths})
-
-        def mean(name: str, strength: float | int) -> np.ndarray:
-            variants = [1 + n for n, label in enumerate(self.labels) if label == (name, strength)]
-            return values[..., variants or [0]].mean(-1)
-
-        table = np.array([[mean(name, strength) for strength in strengths] for name in SUBSPACES])
-        axes = {
-            "subspace": list(SUBSPACES),
-            "strength": strengths,
-            "measure": ["probability", "accuracy"],
-        }
-        return xr.DataArray(table, axes, (*axes, "case")).transpose("measure", "case", ...)
+        table = [
+            [[measure((name, s) if s else None) for s in strengths] for name in SUBSPACES]
+            for measure in measures.values()
+        ]
+        axes = {"measure": list(measures), "subspace": list(SUBSPACES), "strength": strengths}
+        return xr.DataArray(np.array(table), axes, (*axes, "case"))
 
     def evidence(self) -> list[lb.Evidence]:
         probability = self.scores().sel(measure="probability")

@@ -1,15 +1,14 @@
-"""Questions about a discourse, and what the model answers.
+"""A set of cases, and what the model answers.
 
 An attribute is scored by its first token. A case is used only if that token belongs to no other
 attribute of its discourse, so the score never mistakes one answer for another.
 """
 
-import itertools
 import random
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,72 +17,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import lens_binding as lb
-from lens_cells.stimuli.discourse import INDICES, Cell, Discourse, last_token
+from lens_cells.stimuli.case import Case, Query
+from lens_cells.stimuli.discourse import INDICES, Cell, Discourse
 
-Query = Literal["analogy", "direct"]
-LEAD = "\nBased on the context, "
+ByCase = Float[np.ndarray, " case"]
 SMALLEST_MARGIN = 0.05  # of probability or accuracy
-SMALLER = "Try a smaller grid (--entities 2 --relations 2 --query direct) or a larger model."
-
-
-@dataclass(frozen=True)
-class Case:
-    """An analogy shows the relation by another entity's attribute. A direct query names it."""
-
-    discourse: Discourse
-    cell: Cell
-    query: Query = "analogy"
-
-    @property
-    def prompt(self) -> str:
-        return self.discourse.prompt + "".join(text for text, _ in self._question())
-
-    @property
-    def answer(self) -> str:
-        return self.spelled(self.cell)
-
-    @property
-    def example(self) -> Cell:
-        return 2 if self.cell[0] == 1 else 1, self.cell[1]
-
-    def spelled(self, cell: Cell) -> str:
-        return " " + self.discourse.attribute(self.discourse.fact(cell))
-
-    def rival(self, index: str) -> Cell:
-        """The next cell along this index."""
-        entity, relation = self.cell
-        return (entity + 1, relation) if index == "entity" else (entity, relation + 1)
-
-    def needs(self, indices: Iterable[str]) -> set[Cell]:
-        """The cells that its question and its counterfactuals mention."""
-        cases = [self, *(replace(self, cell=self.rival(index)) for index in indices)]
-        return {c.cell for c in cases} | {c.example for c in cases if self.query == "analogy"}
-
-    def counterfactual(self, index: str) -> "Case":
-        """Two words of the context change places, and the same question asks for the rival.
-
-        A direct query names its relation, so there the question has to change in their place.
-        """
-        discourse, rival = self.discourse, replace(self, cell=self.rival(index))
-        if index == "entity":
-            discourse = discourse.with_names_swapped(self.cell[0], rival.cell[0])
-        elif self.query == "analogy":
-            discourse = discourse.with_attributes_swapped(self.example, rival.example)
-        return replace(rival, discourse=discourse)
-
-    def query_token(self, index: str) -> lb.Positions:
-        """The token of the question that says which entity, or which relation."""
-        texts, roles = zip(*self._question(), strict=True)
-        stop = len(self.discourse.text) + len("".join(texts[: roles.index(index) + 1]))
-        return last_token(stop - 1, stop)
-
-    def _question(self) -> list[tuple[str, str]]:
-        names, (entity, relation) = self.discourse.entities, self.cell
-        if self.query == "direct":
-            asked = f"{LEAD}the {self.discourse.relations[relation - 1]}"
-            return [(asked, "relation"), (f" of {names[entity - 1]}", "entity"), (" is", "")]
-        shown = f"{LEAD}given like {names[self.example[0] - 1]} to{self.spelled(self.example)}"
-        return [(shown, "relation"), (f", {names[entity - 1]}", "entity"), (" to", "")]
 
 
 @dataclass(frozen=True)
@@ -99,21 +37,26 @@ class Quiz:
         lens: lb.Lens,
         discourses: Sequence[Discourse],
         query: Query,
-        cells: Iterable[Cell] | None = None,
+        cell: Cell | None = None,
         *,
         rivals: Sequence[str] = (),
+        limit: int | None = None,
         seed: int = 0,
     ) -> "Quiz":
-        """One case a discourse: about the cell given for it or else a random one, with `rivals`."""
-        rng, cases, first_tokens = random.Random(seed), [], []
-        wanted: Iterable[Cell | None] = itertools.repeat(None) if cells is None else cells
-        for discourse, cell in zip(discourses, wanted, strict=False):
+        """A case for each discourse that has one: about `cell`, or else about all cells evenly."""
+        rng, first_tokens = random.Random(seed), []
+        cases: list[Case] = []
+        asked: Counter[Cell] = Counter()
+        for discourse in discourses:
             tokens = _first_tokens(lens, discourse)
             usable = _usable_cells(lens, discourse, tokens)
             candidates = [Case(discourse, c, query) for c in sorted(usable) if cell in (None, c)]
-            if possible := [case for case in candidates if case.needs(rivals) <= usable]:
-                cases.append(rng.choice(possible))
+            if possible := [case for case in candidates if case.is_possible(usable, rivals)]:
+                cases.append(min(possible, key=lambda case: (asked[case.cell], rng.random())))
+                asked[cases[-1].cell] += 1
                 first_tokens.append(tokens)
+            if len(cases) == limit:
+                break
         if not cases:
             raise lb.LensError(
                 f"No discourse of a split has the cells that its {query} query needs, each with "
@@ -137,47 +80,51 @@ class Quiz:
     def tokens(self, index: str | None = None) -> list[int]:
         return [row[slot] for row, slot in zip(self.first_tokens, self.slots(index), strict=True)]
 
-    def ask(self, lens: lb.Lens, variants: Iterable[Any]) -> "Answers":
-        """Under no edit, and then under each variant."""
+    def ask(self, lens: lb.Lens, variants: Iterable[tuple[Hashable, Any]] = ()) -> "Answers":
+        """With no edit, and under each (label, recipes). Variants with one label are averaged."""
         tokens = pad_sequence([torch.tensor(row) for row in self.first_tokens], batch_first=True)
 
         def attributes_and_best(logits: Tensor, examples: Tensor) -> Tensor:
             p = logits.softmax(-1)
             return torch.cat([p.gather(1, tokens.to(p.device)[examples]), p.amax(1, True)], dim=1)
 
-        values = lens.scan(self.prompts, [[], *variants], metric=attributes_and_best).values
-        return Answers(self, values[..., :-1], values[..., -1])
+        labels, recipes = zip((None, []), *variants, strict=True)
+        values = lens.scan(self.prompts, recipes, metric=attributes_and_best).values
+        runs = {label: values[:, [other == label for other in labels]] for label in labels}
+        return Answers(self, runs)
 
 
 @dataclass(frozen=True)
 class Answers:
-    """Variant 0 is the unedited run."""
+    """Each method takes a variant's label, or None for no edit, and gives a value for each case."""
 
     quiz: Quiz
-    attributes: Float[np.ndarray, "case variant fact"]
-    best: Float[np.ndarray, "case variant"]
+    runs: Mapping[Hashable, np.ndarray]
+    """(case, draw, fact): each attribute's probability, and last that of the likeliest token."""
 
-    def probability(self, index: str | None = None) -> Float[np.ndarray, "case variant"]:
+    def probability(self, label: Hashable = None, rival: str | None = None) -> ByCase:
         """Of the answer or, given an index, of its rival."""
-        return self.attributes[np.arange(len(self.best)), :, self.quiz.slots(index)]
+        return self._of(label, rival).mean(1)
 
-    def is_top(self, index: str | None = None) -> Float[np.ndarray, "case variant"]:
+    def is_top(self, label: Hashable = None, rival: str | None = None) -> ByCase:
         """Over the whole vocabulary."""
-        return (self.probability(index) == self.best).astype(np.float64)
+        return (self._of(label, rival) == self.runs[label][..., -1]).mean(1)
 
-    def bystanders(self, index: str) -> Float[np.ndarray, "case variant"]:
+    def bystanders(self, label: Hashable, rival: str) -> ByCase:
         """The mean probability of the other attributes in line with the answer and its rival."""
-        fixed, means = 1 - INDICES.index(index), np.zeros_like(self.best)
-        for row, case in enumerate(self.quiz.cases):
+        fixed, means = 1 - INDICES.index(rival), []
+        for case, probabilities in zip(self.quiz.cases, self.runs[label].mean(1), strict=True):
             others = [
-                slot
-                for slot, (*_, cell) in enumerate(case.discourse.facts)
-                if cell[fixed] == case.cell[fixed] and cell not in (case.cell, case.rival(index))
+                p
+                for (*_, cell), p in zip(case.discourse.facts, probabilities, strict=False)
+                if cell[fixed] == case.cell[fixed] and cell not in (case.cell, case.rival(rival))
             ]
-            means[row] = self.attributes[row][:, others].sum(1) / max(1, len(others))
-        return means
+            means.append(np.mean(others or [0.0]))
+        return np.array(means)
 
-    def judge(self, evidence: Sequence[lb.Evidence], seed: int) -> tuple[tuple[lb.Claim, ...], str]:
+    def judge(
+        self, evidence: Sequence[lb.Evidence], seed: int, advice: str = "Try a larger model."
+    ) -> tuple[tuple[lb.Claim, ...], str]:
         """The claims, led by whether the model does the task, and a sentence that says so."""
         able, *rest = lb.judge([self._competence(), *evidence], seed)
         opening = f"Clean accuracy is {able.value:.0%} on {able.n} test cases."
@@ -191,24 +138,29 @@ class Answers:
             else replace(claim, statement=f"{claim.statement} ({caveat} this says little.)")
             for claim in rest
         ]
-        return (able, *rest), f"{opening} {caveat} edits to it say little. {SMALLER}"
+        return (able, *rest), f"{opening} {caveat} edits to it say little. {advice}"
+
+    def _of(self, label: Hashable, rival: str | None) -> Float[np.ndarray, "case draw"]:
+        return self.runs[label][np.arange(len(self.quiz.cases)), :, self.quiz.slots(rival)]
 
     def _competence(self) -> lb.Evidence:
-        def guess(fixed: int) -> list[float]:
-            return [
-                1 / sum(fact.cell[fixed] == case.cell[fixed] for fact in case.discourse.facts)
-                for case in self.quiz.cases
-            ]
+        def guess(case: Case, known: int) -> float:
+            cells = [fact.cell for fact in case.discourse.facts]
+            if case.query == "analogy":  # the example is given, so it is no candidate
+                cells.remove(case.example)
+            left = sum(cell[known] == case.cell[known] for cell in cells)
+            # If one index leaves one candidate, knowing it is the whole task, and no guess.
+            return 1 / (left if left > 1 else max(2, len(cells)))
 
-        # Where an index has one value, knowing the other is the whole task, and no mere guess.
-        guesses = {"guessing the relation": guess(0), "guessing the entity": guess(1)}
-        blind = [1 / max(2, len(discourse.facts)) for discourse in self.quiz.discourses]
         return lb.Evidence(
             statement="The model does the task: it answers better than by one index and a guess.",
             rung="decodable",
             measure="clean accuracy",
-            values=self.is_top()[:, 0],
-            controls={name: np.where(np.equal(p, 1), blind, p) for name, p in guesses.items()},
+            values=self.is_top(),
+            controls={
+                f"guessing the {index}": [guess(case, 1 - column) for case in self.quiz.cases]
+                for column, index in enumerate(INDICES)
+            },
             units=self.quiz.units,
             min_margin=2 * SMALLEST_MARGIN,
         )

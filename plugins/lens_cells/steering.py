@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 import einops
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 import lens_binding as lb
-from lens_cells.attributes import residual
-from lens_cells.quiz import Case
+from lens_cells.attributes import at_attributes, residual
+from lens_cells.stimuli.case import Case
 from lens_cells.stimuli.discourse import INDICES, Cell
 
-PLACES = ("context attribute", "query token", "last token")
+PLACES = CONTEXT, QUERY, LAST = "context attribute", "query token", "last token"
 
 
 @lb.storable
@@ -23,9 +23,15 @@ class Steering(lb.Saved):
 
     index: str
     place: str
+    projected: bool
+    """Whether the vectors are confined to the subspace in which attributes carry this index."""
     layers: Sequence[int]
     vectors: Float[Tensor, "layer token d_model"]
     scale: float | int = 1.0
+
+    @property
+    def name(self) -> str:
+        return f"{self.index} at the {self.place}{', in the subspace' * self.projected}"
 
     def recipes(self, cases: Sequence[Case]) -> list[lb.Recipe]:
         at = lb.Each([_tokens(c, self.index, self.place, c.rival(self.index)) for c in cases])
@@ -50,37 +56,36 @@ def fit_steering(
     layers: Sequence[int],
     rank: int = 5,
 ) -> list[Steering]:
-    """For each index and place: the mean change when the cases move, inside a PLS subspace.
+    """For each index and place: the mean change when the cases move one cell on.
 
-    A moved case has the same question and the same answer, one cell further on. So the vectors
-    can carry an index, and no word.
+    A moved case has the same answer, so the vectors can carry an index and not that word. The last
+    token has no projected form: a PLS refitted there would have the mean change as its first
+    component, and so would leave it as it is.
     """
-    rivals = {index: [case.rival(index) for case in cases] for index in indices}
-    before = _read(lens, cases, rivals, layers)
+    discourses = [case.discourse for case in cases]
+    cells = torch.tensor([fact.cell for discourse in discourses for fact in discourse.facts])
+    at = {
+        key: at
+        for i in indices
+        for key, at in _places(cases, i, [c.rival(i) for c in cases]).items()
+    }
+    before = _read(lens, cases, at | {("every", "attribute"): at_attributes(discourses)}, layers)
     found = []
     for index in indices:
         moved = [_moved(case, index) for case in cases]
-        after = _read(lens, moved, {index: [case.cell for case in cases]}, layers)
-        start = torch.tensor([case.cell[INDICES.index(index)] for case in cases])
+        after = _read(lens, moved, _places(moved, index, [case.cell for case in cases]), layers)
+        subspaces = [
+            lb.pls(h, cells[:, INDICES.index(index)], rank).subspace(residual(layer))
+            for layer, h in zip(layers, before["every", "attribute"], strict=True)
+        ]
         for place in PLACES:
-            both = torch.stack([before[index, place], after[index, place]], dim=1)
-            # Before the move and after it, of the answer and then of its rival.
-            labels = start[:, None] + torch.tensor([[0, 1], [1, 0]])[:, None, : both.shape[3]]
-            vectors = [
-                _vector(h, labels, residual(n), rank) for n, h in zip(layers, both, strict=True)
-            ]
-            found.append(Steering(index, place, list(layers), torch.stack(vectors)))
+            changes = after[index, place] - before[index, place]
+            whole = einops.reduce(changes, "l (case t) d -> l t d", "mean", case=len(cases))
+            if place != LAST:
+                inside = torch.stack(list(map(lb.Subspace.project, subspaces, whole)))
+                found.append(Steering(index, place, True, list(layers), inside))
+            found.append(Steering(index, place, False, list(layers), whole))
     return found
-
-
-def _vector(
-    runs: Float[Tensor, "2 case token d_model"],
-    labels: Int[Tensor, "2 case token"],
-    site: lb.Site,
-    rank: int,
-) -> Float[Tensor, "token d_model"]:
-    fit, change = lb.pls(runs.flatten(0, 2), labels.flatten(), rank), (runs[1] - runs[0]).mean(0)
-    return fit.subspace(site).project(change) if fit.rank else 0 * change
 
 
 def _moved(case: Case, index: str) -> Case:
@@ -89,27 +94,28 @@ def _moved(case: Case, index: str) -> Case:
 
 
 def _tokens(case: Case, index: str, place: str, rival: Cell) -> lb.Positions:
-    if place == "context attribute":
+    if place == CONTEXT:
         return case.discourse.at([case.cell, rival])
-    return case.query_token(index) if place == "query token" else lb.Last()
+    return case.query_token(index) if place == QUERY else lb.Last()
+
+
+def _places(
+    cases: Sequence[Case], index: str, rivals: Sequence[Cell]
+) -> dict[tuple[str, str], lb.Positions]:
+    pairs = list(zip(cases, rivals, strict=True))
+    return {
+        (index, place): lb.Each([_tokens(case, index, place, rival) for case, rival in pairs])
+        for place in PLACES
+    }
 
 
 def _read(
-    lens: lb.Lens, cases: Sequence[Case], rivals: dict[str, list[Cell]], layers: Sequence[int]
+    lens: lb.Lens,
+    cases: Sequence[Case],
+    places: dict[tuple[str, str], lb.Positions],
+    layers: Sequence[int],
 ) -> dict[tuple[str, str], Tensor]:
-    """(layer, case, token, d_model) for each index and place, from one pass."""
-    places = {
-        (index, place): lb.Each(
-            [_tokens(c, index, place, r) for c, r in zip(cases, cells, strict=True)]
-        )
-        for index, cells in rivals.items()
-        for place in PLACES
-    }
+    """(layer, token, d_model) at each place, from one pass."""
     reads = [lb.Recipe(residual(layer), at) for at in places.values() for layer in layers]
     captured = iter(lens.capture([case.prompt for case in cases], reads))
-    return {
-        key: einops.rearrange(
-            [next(captured) for _ in layers], "l (c t) d -> l c t d", c=len(cases)
-        )
-        for key in places
-    }
+    return {key: torch.stack([next(captured) for _ in layers]) for key in places}

@@ -44,6 +44,9 @@ class Circuits(lb.Study):
         if self.data is not None:
             lb.split(self._own_pairs().units(), [1, 1])
 
+    def unused(self) -> list[str]:
+        return ["align", "verbatim"] if self.data is None else ["task", "n"]
+
     def run(self, lens: lb.Lens) -> lb.Result:
         built_in = self.data is None
         pairs = TASKS[self.task](lens, self.n, self.seed) if built_in else self._own_pairs()

@@ -104,15 +104,15 @@ def test_each_discourse_is_run_once_for_all_layers(lens, monkeypatch):
     assert sum(rows) == 24
 
 
-def test_regularity_and_additivity_tell_three_layouts_apart():
+def test_regularity_and_additivity():
     cells = torch.cartesian_prod(torch.arange(1, 4), torch.arange(1, 5))
-    layouts = (cells @ torch.tensor([[2, 1], [0, 3]]), (cells - 2) ** 2, torch.eye(12))
-    scores = [
-        (grid.regularity(x.float(), cells), grid.additivity(x.float(), cells)) for x in layouts
-    ]
+    even, uneven, line = 3.0 * cells, cells.float() ** 2, cells[:, [0, 0]].float()
+    scores = [grid.regularity(points, cells) for points in (even, uneven, line)]
     np.testing.assert_allclose(
-        scores, [(1, 1), (1.25 / (2.25 + 2 / 9), 1), (2 / 11, 5 / 11)], atol=1e-5
+        scores, [1, np.corrcoef([1, 2, 3, 4], [1, 4, 9, 16])[0, 1] ** 2, 0], atol=1e-6
     )
+    assert grid.additivity(uneven, cells) == pytest.approx(1)
+    assert grid.additivity(torch.eye(12), cells) == pytest.approx(5 / 11)
 
 
 def test_transfer_finds_a_planted_offset(lens, plant):
@@ -163,7 +163,7 @@ def test_the_monitor_reads_planted_bindings_in_new_text(lens, plant, tmp_path):
 
     result.objects["monitor"].save(tmp_path / "monitor")
     monitor = Monitor.load(tmp_path / "monitor")
-    table = monitor.read(lens, own.text, ["Tom", "Amy"], ["Paris", "Rome"]).tables["Bindings"]
+    table = monitor.read(lens, own.text, ["Tom", "Amy"], ["Paris", ("Rome", 23)]).tables["Bindings"]
     assert table[["attribute", "read"]].values.tolist() == [["Rome", "Tom"], ["Paris", "Amy"]]
     with pytest.raises(lb.LensError, match="entities=3"):
         monitor.read(lens, own.text, ["Tom", "Amy", "Rome"], ["Paris"])

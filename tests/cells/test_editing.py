@@ -35,10 +35,19 @@ def wired():
 @pytest.mark.parametrize("from_relation", [1, 3])
 def test_steering_works_at_every_place(wired, from_relation, tmp_path):
     result = run(wired, "cells.steer", from_relation=from_relation)
-    assert [claim.verdict for claim in result.claims] == ["supported"] * 9
+    verdicts = {
+        claim.statement.removeprefix("Steering the "): claim.verdict for claim in result.claims
+    }
+    assert [v for text, v in verdicts.items() if "subspace" not in text][:7] == ["supported"] * 7
+    assert [v for text, v in verdicts.items() if "overtakes" in text] == ["supported"] * 2
+    # The query's cells are wired into other dimensions than the attributes'.
+    assert {v for text, v in verdicts.items() if "token, in the subspace" in text} == {
+        "not supported"
+    }
     assert result.claims[0].value == 1
     means = result.arrays["scores"].mean("case")
-    assert means.sel(measure="expected is top").min() == 1
+    whole = [name for name in means.steering.values if "subspace" not in name]
+    assert means.sel(measure="expected is top", steering=whole).min() == 1
 
     steering = lb.load(result.save(tmp_path / "run")).objects["relation at the query token"]
     case = lens_cells.Case(Design(form="table").generate(1, seed=9)[0], (2, from_relation))
@@ -84,6 +93,30 @@ def test_the_smaller_grid_on_offer_runs(study, query):
     assert np.isfinite(list(result.metrics.values())).all()
 
 
+@pytest.mark.parametrize("study", SMALL)
+def test_own_discourses_set_the_grid_and_the_sizes_still_hold(study):
+    own = Design(entities=4, relations=2, variant="shuffled").generate(200)
+    result = run(planted.random_lens(), study, n_fit=8, data=own)
+    assert result.claims[0].n == SMALL[study].get("n_test", 2 * 8)
+    assert "variant" not in result.params
+    assert "--entities" not in result.summary
+
+
+def test_an_entitys_rival_is_never_the_example():
+    quiz = Quiz.of(planted.random_lens(), Design().generate(12), "analogy", rivals=["entity"])
+    assert sorted(case.cell for case in quiz.cases) == sorted([(2, r) for r in (1, 2, 3, 4)] * 3)
+
+
+def test_projected_steering_keeps_only_part_of_the_change():
+    lens = planted.random_lens()
+    cases = Quiz.of(lens, Design().generate(8), "analogy", (2, 1)).cases
+    inside, whole = (
+        s.vectors for s in lens_cells.fit_steering(lens, cases, ["entity"], [1], 2)[:2]
+    )
+    assert 0 < inside.norm() < 0.99 * whole.norm()
+    assert abs((inside * (whole - inside)).sum()) < 1e-4 * whole.norm() ** 2
+
+
 def test_the_recipes_work_as_plain_hooks(kind):
     lens, discourses = planted.random_lens(kind), Design().generate(8)
     read, first = Attributes.read(lens, discourses, [1]), discourses[0]
@@ -126,6 +159,8 @@ def test_attributes_that_begin_alike_are_never_asked_for():
         ("cells.steer", {"from_relation": 4}, "from_relation below 4"),
         ("cells.perturb", {"depth": (10.0, 19.0)}, "0 to 1"),
         ("cells.transfer", {"data": Design().generate(9)}, "`condition` column"),
+        ("cells.perturb", {"depth": (0.6, 0.3)}, "in order"),
+        ("cells", {"data": Design().generate(9), "filler": 3}, "`filler` shapes generated"),
         ("cells.natural", {}, "--data"),
     ],
 )

@@ -58,12 +58,12 @@ def test_labels_agree_with_a_reading_of_the_text(design, seed):
 
 
 def test_tables():
-    [wide] = Design(form="table", mask="1111/1010/0001").generate(1)
+    [wide] = Design(form="table", mask="0111/1010/0001").generate(1)
     rows = [line.strip("| ").split(" | ") for line in wide.text.splitlines()]
     assert cells(wide) == [
         (rows[e][r], e, r) for e in (1, 2, 3) for r in (1, 2, 3, 4) if rows[e][r] != "-"
     ]
-    assert [row.count("-") for row in rows] == [0, 0, 2, 3]
+    assert [row.count("-") for row in rows] == [0, 1, 2, 3]
     [long] = Design(form="table", variant="interleaved", filler=2).generate(1)
     for word, e, r in cells(long):
         assert f"| {long.entities[e - 1]} | {long.relations[r - 1]} | {word} |" in long.text
@@ -179,11 +179,12 @@ def test_unclear_facts_are_refused_by_row(change, message):
         read_discourses([*FACTS[:2], FACTS[2] | change])
 
 
-def test_unclear_facts_can_be_skipped():
-    [discourse] = read_discourses(
-        [FACTS[0], *(fact | {"start": None} for fact in FACTS[1:])], skip_unclear=True
-    )
-    assert cells(discourse) == [("Oslo", 2, 2)]
+def test_unclear_facts_can_be_skipped_unless_they_set_the_order():
+    clear = {"text": TEXT, "entity": "Amy", "relation": "likes", "attribute": "Oslo"}
+    unclear = FACTS[1] | {"start": None}
+    [discourse] = read_discourses([clear, unclear], skip_unclear=True)
+    assert cells(discourse) == [("Oslo", 1, 2)]
+    assert not read_discourses([FACTS[0], unclear | {"entity": "Amy"}], skip_unclear=True)
 
 
 def test_the_authors_layout(tmp_path):

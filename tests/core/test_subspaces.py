@@ -39,7 +39,8 @@ def test_edits_equal_their_formulas(lens, recipe, formula):
     )
 
 
-def test_a_control_moves_every_token_as_far_as_the_real_run_does(lens):
+@pytest.mark.parametrize("strength", [-1, 2])
+def test_a_control_moves_every_token_as_far_as_the_real_run_does(lens, strength):
     def steps(recipes):
         seen = []
         watch = [
@@ -49,16 +50,17 @@ def test_a_control_moves_every_token_as_far_as_the_real_run_does(lens):
         return torch.stack(seen[1::2]) - torch.stack(seen[::2])
 
     subspaces = [replace(SUBSPACE, site=lb.Site("resid_post", layer)) for layer in range(3)]
-    real = [subspace.amplify(2) for subspace in subspaces]
-    control = [
-        lb.Recipe(subspace.site, edit=lb.NormMatched(lb.Amplify(subspace.random(), 2), norms))
-        for subspace, norms in zip(subspaces, lens.edit_norms(TEXT, real), strict=True)
-    ]
-    assert_close(steps(control).norm(dim=-1), steps(real).norm(dim=-1), **CLOSE)
-    assert_close(SUBSPACE.random().project(steps(control)), steps(control), **CLOSE)
+    real = [subspace.amplify(strength) for subspace in subspaces]
+    [control] = lens.match_norms(TEXT, real, [[s.random().amplify(strength) for s in subspaces]])
+    moved = steps(control)
+    assert_close(moved.norm(dim=-1), steps(real).norm(dim=-1), **CLOSE)
+    assert_close(SUBSPACE.random().project(moved), moved, **CLOSE)
+    assert torch.cosine_similarity(moved[1:], moved[:-1], dim=-1).mean() > 0  # it adds up
     assert lb.principal_angles(SUBSPACE, SUBSPACE.random()).min() > 45
     with pytest.raises(lb.LensError, match="no two for one token"):
-        lens.edit_norms(TEXT, real * 2)
+        lens.match_norms(TEXT, real * 2, [])
+    with pytest.raises(lb.LensError, match="sites and tokens"):
+        lens.match_norms(TEXT, real, [real[::-1]])
 
 
 def test_gradients_agree_with_finite_differences(each_lens):

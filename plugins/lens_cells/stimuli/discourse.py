@@ -58,10 +58,12 @@ class Discourse:
         condition: str = "",
         skip_unclear: bool = False,
         introduced: Mapping[str, int] | None = None,
+        headings: Sequence[str] | None = None,
     ) -> "Discourse":
         """Find each (entity, relation, attribute) in the text.
 
         `introduced` says where each entity first appears, in place of a search for its name.
+        `headings` gives the relations' order, where a table's header does.
         """
         stated = {m[:4]: m for m in (Mention(*mention) for mention in mentions)}.values()
         found = {mention: _starts(text, mention) for mention in stated}
@@ -69,7 +71,7 @@ class Discourse:
         first = introduced or {m.entity: _first_mention(text, m) for m in stated}
         ordered = sorted((m for m in stated if found[m]), key=found.__getitem__)
         entities = tuple(sorted(first, key=first.__getitem__))
-        relations = tuple(dict.fromkeys(mention.relation for mention in ordered))
+        relations = tuple(headings or dict.fromkeys(mention.relation for mention in ordered))
         facts = []
         for mention, starts in found.items():
             if len(starts) == 1 and claimed[starts[0]] == 1:
@@ -77,7 +79,35 @@ class Discourse:
                 facts.append(Fact(starts[0], starts[0] + len(mention.attribute), cell))
             elif not skip_unclear:
                 raise _unclear(mention, starts)
+        if any(len(found[m]) != 1 and m.entity == entities[0] for m in stated):
+            facts = []  # the first entity's facts set the relations' order, so it is unknown
         return cls(text, entities, relations, tuple(sorted(facts)), unit or text, condition)
+
+    @classmethod
+    def unlabelled(
+        cls, text: str, entities: Sequence[str], attributes: Sequence[str | tuple[str, int]]
+    ) -> "Discourse":
+        """Only the words to look at, each alone or as (word, start). All get the cell 1, 1."""
+        if (
+            isinstance(entities, str)
+            or isinstance(attributes, str)
+            or not (entities and attributes)
+        ):
+            raise lb.LensError("Give a list of the text's entities, and a list of attributes.")
+        first = {e: _first_mention(text, Mention(e, "", "", where="The call")) for e in entities}
+        facts = []
+        for given in attributes:
+            word, start = (given, None) if isinstance(given, str) else given
+            starts = _starts(text, Mention(entities[0], "", word, start, "The call"))
+            if len(starts) != 1:
+                raise lb.LensError(
+                    f"{word!r} starts at {starts} in the text. Check its spelling, or give "
+                    "one (attribute, start)."
+                )
+            facts.append(Fact(starts[0], starts[0] + len(word), (1, 1)))
+        return cls(
+            text, tuple(sorted(first, key=first.__getitem__)), ("",), tuple(sorted(facts)), text
+        )
 
     @property
     def prompt(self) -> str:

@@ -98,7 +98,14 @@ class Design:
             parts = [rng.choice(words.STORY_OPENINGS), *parts, rng.choice(words.STORY_ENDINGS)]
         text = ("\n" if self.form == "table" else " ").join(filter(None, parts))
         unit = " ".join(statement.attribute for row in grid for statement in row)
-        return Discourse.of(text, [(e, r.noun, a) for row in rows for e, r, a in row], unit=unit)
+        headings = [s.relation.noun for s in grid[0]] if self._has_columns else None
+        facts = [(e, r.noun, a) for row in rows for e, r, a in row]
+        return Discourse.of(text, facts, unit=unit, headings=headings)
+
+    @property
+    def _has_columns(self) -> bool:
+        """The other variants would not show in a table with a column for each relation."""
+        return self.form == "table" and self.variant in ("plain", "ablated")
 
     def _relations(self, rng: random.Random) -> list[Relation]:
         known, count = CONTEXTS[self.context].relations, self.relations
@@ -150,8 +157,8 @@ class Design:
         return sentence[0].upper() + sentence[1:]
 
     def _table(self, sentences: Sequence[Sentence], columns: Sequence[Relation]) -> list[str]:
-        """A row for each entity or, where columns would hide the variant, for each fact."""
-        wide = self.variant in ("plain", "ablated")
+        """A row for each entity, or else for each fact."""
+        wide = self._has_columns
         headings = [relation.noun for relation in columns] if wide else ["relation", "value"]
         lines = [_row("name", *headings)]
         for sentence in sentences:

@@ -1,6 +1,5 @@
 """The generator's words and phrases. All of them are model-written."""
 
-import itertools
 from typing import NamedTuple
 
 WOMEN = """Mary Amy Anna Sarah Laura Emma Alice Kate Lucy Rose Jane Lisa Rachel Helen Julia Susan
@@ -124,8 +123,8 @@ CONTEXTS = {
 }
 
 # For grids that outgrow the lists above.
-_SYLLABLES = "ka lu mi zo ve tu ri pa go fe".split()
-MADE_UP = ["".join(parts).title() + "x" for parts in itertools.product(_SYLLABLES, repeat=4)]
+_SYLLABLES = [consonant + vowel for consonant in "bdfgjklmnprstvz" for vowel in "aeiou"]
+MADE_UP = [f"{first}{last}x".title() for last in _SYLLABLES for first in _SYLLABLES]
 
 
 def made_up_relation(number: int) -> Relation:

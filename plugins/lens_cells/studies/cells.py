@@ -133,7 +133,9 @@ def _comparison(decoding: Decoding, by_rank: xr.DataArray) -> pd.DataFrame:
     methods = by_rank.sel(decoder=["PLS", "PCA", "ICA"], rank=decoding.decoders.rank)
     rows = dict(zip(methods.decoder.values.tolist(), methods.values.tolist(), strict=True))
     controls = {n: r2(p, decoding.test.cells).tolist() for n, p in decoding.controls.items()}
-    return _r2_table(rows | controls)
+    guesses = {"PLS": decoding.predicted, **decoding.controls}
+    regular = {name: grid.regularity(guess, decoding.test.cells) for name, guess in guesses.items()}
+    return _r2_table(rows | controls).assign(**{"grid regularity": pd.Series(regular)})
 
 
 def _r2_table(rows: dict[str, list[float]]) -> pd.DataFrame:

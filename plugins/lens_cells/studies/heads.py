@@ -1,8 +1,8 @@
 """Which heads carry a cell's attribute to the last token?"""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -18,8 +18,8 @@ TOP = "top heads"
 DRAWN = 8
 SMALLEST_GAP = 0.1  # in logits: keeps scores finite where the counterfactual changes nothing
 
-Sets = Mapping[tuple[str, int], Sequence[Sequence[lb.Head]]]
-"""For each kind and size, the sets of heads to average."""
+Sets = list[tuple[tuple[str, int], list[lb.Head]]]
+"""Sets of heads, each labelled with its kind and size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,77 +48,51 @@ class Heads(QuizStudy):
             raise lb.LensError(
                 "This model has one head, which leaves no control. Use a larger one."
             )
-        splits = self.splits(self.n_fit, self.n_test)
+        pools, sizes = self.pools(self.n_fit, self.n_test), (self.n_fit, self.n_test)
         discovery, test = (
-            Quiz.of(lens, part, self.query, rivals=[self.index], seed=self.seed) for part in splits
+            self.quiz(lens, pool, size, rivals=[self.index])
+            for pool, size in zip(pools, sizes, strict=True)
         )
         effect = self._rank(lens, discovery)
         ranked = sorted(np.ndindex(effect.shape), key=lambda head: -effect.values[head])
         count = max(1, min(self.top, len(ranked) // 4))
-        top, rest = ranked[:count], sorted(ranked[count:])
-        sizes = sorted({count, *(2**n for n in range(count.bit_length()))})
-        sets = {
-            (kind, size): drawn
-            for size in sizes
-            for kind, drawn in {
-                TOP: [top[:size]],
-                **lb.random_heads(top[:size], rest, self.draws, self.seed),
-            }.items()
-        }
-        every = [heads for drawn in sets.values() for heads in drawn]
-        used = set(itertools.chain(*every))
+        top, sets = ranked[:count], self._sets(ranked, count)
+
+        used = {head for _, heads in sets for head in heads}
         typical = lb.read_heads(lens, discovery.prompts, used, lb.Last())
         donors = lb.read_heads(lens, self._counterfactuals(test), used, lb.Last())
-        answers = test.ask(
-            lens,
-            [lb.patch_heads(heads, donors, lb.Last()) for heads in every]
-            + [lb.mean_ablate_heads(heads, typical, lb.Last()) for heads in every],
-        )
-        rival, answer = answers.probability(self.index), answers.probability()
-        patched = _by_size(sets, rival[:, : 1 + len(every)])
-        ablated = [0, *range(1 + len(every), 1 + 2 * len(every))]
-        knocked_out, accuracy = (_by_size(sets, v[:, ablated]) for v in (answer, answers.is_top()))
-
-        def against_random(statement: str, measure: str, scores: xr.DataArray) -> lb.Evidence:
-            change = scores.sel(heads=count) - scores.sel(heads=0)
-            by_kind = dict(zip(change.kind.values.tolist(), change, strict=True))
-            return lb.Evidence(
-                statement=statement,
-                rung="causal",
-                measure=measure,
-                values=by_kind.pop(TOP),
-                controls=by_kind,
-                units=test.units,
-                min_margin=SMALLEST_MARGIN,
-            )
+        patches = [(("in", *key), lb.patch_heads(h, donors, lb.Last())) for key, h in sets]
+        ablations = [
+            (("out", *key), lb.mean_ablate_heads(h, typical, lb.Last())) for key, h in sets
+        ]
+        answers = test.ask(lens, patches + ablations)
+        patched = _by_size(sets, "in", partial(answers.probability, rival=self.index))
+        knocked_out = _by_size(sets, "out", answers.probability)
+        accuracy = _by_size(sets, "out", answers.is_top)
 
         evidence = [
-            against_random(
+            _against_random(
                 f"Patching the top {count} heads brings the counterfactual's answer.",
                 "probability gained",
                 patched,
+                test,
             ),
-            against_random(
-                f"Knocking those {count} out weakens the answer.", "probability lost", -knocked_out
+            _against_random(
+                f"Knocking those {count} out weakens the answer.",
+                "probability lost",
+                -knocked_out,
+                test,
             ),
         ]
-        claims, competence = answers.judge(evidence, self.seed)
-        curves = {
-            "Knocking heads out": (accuracy, "accuracy"),
-            "Patching heads in": (patched, "probability of the counterfactual's answer"),
-        }
-        names = [lb.head_name(head) for head in top]
+        names, scores = list(map(lb.head_name, top)), [float(effect.values[head]) for head in top]
+        left = accuracy.sel(heads=count).mean("case")
         return lb.Result(
             title="The heads that read a cell",
-            summary=f"{competence}\nTop heads (layer.head): {', '.join(names[:DRAWN])}",
-            claims=claims,
+            **self.verdicts(answers, evidence, f"Top heads: {', '.join(names[:DRAWN])}."),
             metrics={
-                "clean_accuracy": claims[0].value,
-                "knocked_out_accuracy": accuracy.sel(kind=TOP, heads=count).mean(),
-                "random_knocked_out_accuracy": accuracy.drop_sel(kind=TOP)
-                .sel(heads=count)
-                .mean("case")
-                .min(),
+                "clean_accuracy": answers.is_top().mean(),
+                "knocked_out_accuracy": left.sel(kind=TOP),
+                "random_knocked_out_accuracy": left.drop_sel(kind=TOP).min(),
             },
             arrays={
                 "effect": effect,
@@ -126,35 +100,25 @@ class Heads(QuizStudy):
                 "knocked_out": knocked_out,
                 "accuracy": accuracy,
             },
-            tables={
-                "Top heads": pd.DataFrame(
-                    {"head": names, "score": [float(effect.values[head]) for head in top]}
-                )
-            },
+            tables={"Top heads": pd.DataFrame({"head": names, "score": scores})},
             figures=[
-                lb.Figure.heatmap(
-                    "Head map",
-                    effect,
-                    "The share of the counterfactual's change in logit difference that one head, "
-                    "patched at the last token, brings about. The top heads are ringed.",
-                    label="score",
-                    marked=top,
-                ),
-                *(
-                    lb.Figure.lines(
-                        title,
-                        scores.mean("case"),
-                        "At the last token of the test cases, best head first.",
-                        label=label,
-                        dashed=scores.kind.values[1:].tolist(),
-                    )
-                    for title, (scores, label) in curves.items()
-                ),
+                _head_map(effect, top),
+                _curves("Knocking heads out", accuracy, "accuracy"),
+                _curves("Patching heads in", patched, "probability of the counterfactual's answer"),
                 lb.draw_attention(lens, test.prompts[0], top[:DRAWN]),
             ],
             objects={"top_heads": top},
-            provenance=digest(*splits),
+            provenance=digest(discovery.discourses, test.discourses),
         )
+
+    def _sets(self, ranked: list[lb.Head], count: int) -> Sets:
+        """The best 1, 2, 4, … heads, and random sets like them from outside the best `count`."""
+        sets: Sets = []
+        for size in sorted({count, *(2**n for n in range(count.bit_length()))}):
+            others = lb.random_heads(ranked[:size], sorted(ranked[count:]), self.draws, self.seed)
+            for kind, drawn in {TOP: [ranked[:size]], **others}.items():
+                sets += [((kind, size), heads) for heads in drawn]
+        return sets
 
     def _counterfactuals(self, quiz: Quiz) -> list[str]:
         return [case.counterfactual(self.index).prompt for case in quiz.cases]
@@ -174,12 +138,37 @@ class Heads(QuizStudy):
         return (sweep - sweep.baseline).mean("example") / max(gap, SMALLEST_GAP)
 
 
-def _by_size(sets: Sets, values: np.ndarray) -> xr.DataArray:
-    """From (case, unedited and then each set) to (kind, heads, case). No heads is unedited."""
-    columns = iter(values.T[1:])
-    means = {key: np.mean([next(columns) for _ in drawn], axis=0) for key, drawn in sets.items()}
-    kinds, sizes = (list(dict.fromkeys(labels)) for labels in zip(*sets, strict=True))
-    table = [[values[:, 0], *(means[kind, size] for size in sizes)] for kind in kinds]
-    return xr.DataArray(
-        np.array(table), {"kind": kinds, "heads": [0, *sizes]}, ("kind", "heads", "case")
+def _by_size(sets: Sets, edit: str, measure: Callable[[Hashable], np.ndarray]) -> xr.DataArray:
+    """(kind, heads, case), where no heads is the unedited run."""
+    kinds = list(dict.fromkeys(kind for (kind, _), _ in sets))
+    sizes = sorted({size for (_, size), _ in sets})
+    table = [[measure(None), *(measure((edit, kind, size)) for size in sizes)] for kind in kinds]
+    return xr.DataArray(table, {"kind": kinds, "heads": [0, *sizes]}, ("kind", "heads", "case"))
+
+
+def _against_random(statement: str, measure: str, scores: xr.DataArray, quiz: Quiz) -> lb.Evidence:
+    change = scores.isel(heads=-1) - scores.isel(heads=0)
+    by_kind = dict(zip(change.kind.values.tolist(), change, strict=True))
+    return lb.Evidence(
+        statement=statement,
+        rung="causal",
+        measure=measure,
+        values=by_kind.pop(TOP),
+        controls=by_kind,
+        units=quiz.units,
+        min_margin=SMALLEST_MARGIN,
     )
+
+
+def _head_map(effect: xr.DataArray, top: list[lb.Head]) -> lb.Figure:
+    caption = (
+        "The share of the counterfactual's change in logit difference that one head, patched at "
+        "the last token, brings about. The top heads are ringed."
+    )
+    return lb.Figure.heatmap("Head map", effect, caption, label="score", marked=top)
+
+
+def _curves(title: str, scores: xr.DataArray, label: str) -> lb.Figure:
+    caption = "At the last token of the test cases, best head first."
+    controls = scores.kind.values[1:].tolist()
+    return lb.Figure.lines(title, scores.mean("case"), caption, label=label, dashed=controls)

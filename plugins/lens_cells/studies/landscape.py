@@ -1,7 +1,7 @@
 """Move an attribute about the plane of cells, and watch the model recall it or not."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,9 +12,9 @@ import xarray as xr
 
 import lens_binding as lb
 from lens_cells.attributes import Attributes, band, residual
-from lens_cells.perturbation import norm_matched
-from lens_cells.quiz import SMALLEST_MARGIN, Quiz
-from lens_cells.stimuli.discourse import INDICES, digest
+from lens_cells.decoding import check_varied
+from lens_cells.quiz import SMALLEST_MARGIN, Answers, Quiz
+from lens_cells.stimuli.discourse import INDICES, Cell, digest
 from lens_cells.studies.base import QuizStudy, check_depth
 
 Plane = tuple[lb.Subspace, lb.Probe]
@@ -59,59 +59,50 @@ class Landscape(QuizStudy):
         super().check()
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        sizes = (self.entities, self.relations)
-        cells = [(e, r) for e in range(1, self.entities + 1) for r in range(1, self.relations + 1)]
-        train, test = self.splits(self.n_fit, self.samples * len(cells))
-        quiz = Quiz.of(lens, test, self.query, cells * self.samples)
+        pool, test = self.pools(self.n_fit, self.samples * self.entities * self.relations)
+        train = pool[: self.n_fit]
+        cells = sorted({fact.cell for discourse in train for fact in discourse.facts})
+        quiz = self.quiz(lens, test, self.samples * len(cells))
+        cells = sorted({*cells, *(case.cell for case in quiz.cases)})
         read = Attributes.read(lens, train, band(lens, *self.depth))
+        check_varied(read)
         fits = {layer: lb.pls(h, read.cells, 2) for layer, h in read.activations.items()}
         planes = [(fit.subspace(residual(n), lens.name), fit.probe()) for n, fit in fits.items()]
         spans = lb.Each([case.discourse.at([case.cell]) for case in quiz.cases])
         at = lb.Each([lb.At(tokens) for tokens in lens.locate(quiz.prompts, spans)])
 
-        ticks = [np.arange((n + 1) * self.resolution + 1) / self.resolution for n in sizes]
-        points = list(itertools.product(*(axis.tolist() for axis in ticks)))
-        moves = {point: move_to(planes, point, at, self.strength) for point in points}
-        controls = [self._control(lens, quiz, moves[cell], n) for n, cell in enumerate(cells)]
-        answers = quiz.ask(lens, [*moves.values(), *controls])
-
-        probability = answers.probability()
-        gained = probability[:, 1:] - probability[:, :1]
-        names = [f"e{e} r{r}" for e, r in (case.cell for case in quiz.cases)]
+        ticks = {
+            index: (np.arange((size + 1) * self.resolution + 1) / self.resolution).tolist()
+            for index, size in zip(INDICES, np.max(cells, axis=0), strict=True)
+        }
+        moves = {
+            p: move_to(planes, p, at, self.strength) for p in itertools.product(*ticks.values())
+        }
+        controls = {
+            ("random", cell): self._control(lens, quiz, moves[cell], number)
+            for number, cell in enumerate(cells)
+        }
+        answers = quiz.ask(lens, [*moves.items(), *controls.items()])
         landscape = xr.DataArray(
-            probability[:, 1 : 1 + len(points)].reshape(len(names), *map(len, ticks)),
-            {**dict(zip(INDICES, ticks, strict=True)), "cell": ("case", names)},
-            ("case", *INDICES),
-        ).assign_coords(unedited=("case", probability[:, 0]))
-        on_cells = gained[:, [points.index(cell) for cell in cells]]
-        own = np.array([[cell == case.cell for cell in cells] for case in quiz.cases])
-
-        def advantage(change: np.ndarray) -> np.ndarray:
-            return change[own] - change.mean(1, where=~own)
-
-        evidence = lb.Evidence(
-            statement="An attribute is recalled better from its own cell than from the others.",
-            rung="writable",
-            measure="probability at its own cell, less the mean at the others",
-            values=advantage(on_cells),
-            controls={
-                "norm-matched random moves": advantage(gained[:, len(points) :]),
-                "no difference": np.zeros(len(own)),
-            },
-            units=quiz.units,
-            min_margin=SMALLEST_MARGIN,
+            [[answers.probability((e, r)) for r in ticks["relation"]] for e in ticks["entity"]],
+            ticks,
+            (*INDICES, "case"),
+        ).assign_coords(
+            cell=("case", [f"e{e} r{r}" for e, r in (case.cell for case in quiz.cases)]),
+            unedited=("case", answers.probability()),
         )
-        claims, competence = answers.judge([evidence], self.seed)
-        change = (landscape - landscape.unedited).groupby("cell").mean()
+        note = f"{len(moves)} points, at layers {min(fits)} to {max(fits)}."
+        verdicts = self.verdicts(answers, [_own_cell_is_best(answers, cells)], note)
+        able, own_cell = verdicts["claims"]
+        change = (landscape - landscape.unedited).groupby("cell").mean().transpose("cell", ...)
         return lb.Result(
             title="The logit landscape",
-            summary=f"{competence}\n{len(points)} points, at layers {min(fits)} to {max(fits)}.",
-            claims=claims,
-            metrics={"clean_accuracy": claims[0].value, "own_cell_advantage": claims[1].value},
-            arrays={"landscape": landscape},
+            **verdicts,
+            metrics={"clean_accuracy": able.value, "own_cell_advantage": own_cell.value},
+            arrays={"landscape": landscape.transpose("case", ...)},
             figures=[_map(change), *(_slices(change, index) for index in INDICES)],
             objects={"planes": planes},
-            provenance=digest(train, test),
+            provenance=digest(train, quiz.discourses),
         )
 
     def _control(
@@ -119,24 +110,42 @@ class Landscape(QuizStudy):
     ) -> list[lb.Recipe]:
         direction = lb.rotate_randomly(torch.ones(lens.shape.d_model), self.seed + number)
         pushes = [lb.Recipe(recipe.site, recipe.at, lb.Add(direction)) for recipe in move]
-        return norm_matched(pushes, lens.edit_norms(quiz.prompts, move))
+        return lens.match_norms(quiz.prompts, move, [pushes])[0]
+
+
+def _own_cell_is_best(answers: Answers, cells: Sequence[Cell]) -> lb.Evidence:
+    own = np.array([[cell == case.cell for cell in cells] for case in answers.quiz.cases])
+
+    def advantage(labels: Iterable[Hashable]) -> np.ndarray:
+        probability = np.stack([answers.probability(label) for label in labels], axis=1)
+        return probability[own] - probability.mean(1, where=~own)
+
+    return lb.Evidence(
+        statement="An attribute is recalled better from its own cell than from the others.",
+        rung="writable",
+        measure="probability at its own cell, less the mean at the others",
+        values=advantage(cells),
+        controls={
+            "norm-matched random moves": advantage(("random", cell) for cell in cells),
+            "no difference": np.zeros(len(own)),
+        },
+        units=answers.quiz.units,
+        min_margin=SMALLEST_MARGIN,
+    )
 
 
 def _map(change: xr.DataArray) -> lb.Figure:
     """Each cell is centred on its own mean, so that the easiest does not win everywhere."""
     relative = change - change.mean(INDICES)
-    winner, axes = (
-        relative.idxmax("cell"),
-        {"x": change.relation.values.tolist(), "y": change.entity.values.tolist()},
-    )
     heat = go.Heatmap(
         z=relative.max("cell").values.tolist(),
-        text=winner.values.tolist(),
+        text=relative.idxmax("cell").values.tolist(),
         texttemplate="%{text}",
         textfont_size=9,
         colorscale="Blues",
         colorbar={"title": {"text": "probability", "side": "right"}, "thickness": 12},
-        **axes,
+        x=change.relation.values.tolist(),
+        y=change.entity.values.tolist(),
     )
     figure = go.Figure(heat, {"height": 520})
     figure.update_xaxes(title="relation coordinate").update_yaxes(title="entity coordinate")

@@ -1,10 +1,10 @@
 """Can the cells tell whom the model binds an attribute to, even against a stereotype?"""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import einops
 import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
@@ -14,14 +14,16 @@ from lens_cells.attributes import EMBEDDING, Attributes
 from lens_cells.decoding import from_places
 from lens_cells.hessian import HessianBinder
 from lens_cells.monitoring import Monitor
-from lens_cells.quiz import LEAD, SMALLEST_MARGIN
-from lens_cells.stimuli.discourse import Discourse, digest
+from lens_cells.quiz import SMALLEST_MARGIN
+from lens_cells.stimuli.case import LEAD
+from lens_cells.stimuli.discourse import Discourse, Fact, digest
 from lens_cells.stimuli.files import read_discourses
 from lens_cells.stimuli.generator import Design
 from lens_cells.stimuli.stereotypes import CONDITIONS, JOB, stereotype_pairs
 from lens_cells.studies.base import SMALL_MODEL, published
 
 CELLS = "cell monitor"
+METRICS = {"monitor": CELLS, "prompting": "prompting", "hessian": "Hessian"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,47 +66,30 @@ class Monitoring(lb.Study):
             lens, splits[1], self.hessian_prompts, self.hessian_rank, self.seed
         )
 
-        def entity(reader: Monitor, layer: int | None) -> Any:
-            return 1 + reader.probabilities(held_out.activations[layer or 0])[:, :2].argmax(1)
-
-        is_job = np.array([d.relations[f.cell[1] - 1] == JOB.noun for d in test for f in d.facts])
+        by_place = from_places(train, validation, held_out)["position and count"][:, 0]
         guesses = {
-            CELLS: entity(monitor, monitor.subspace.site.layer),
+            CELLS: monitor.entities(held_out, among=2),
             "Hessian": binder.entities(lens, test),
-            "embedding layer": entity(embedded, EMBEDDING),
-            "position": from_places(train, validation, held_out)["position and count"][:, 0]
-            .round()
-            .clamp(1, 2),
+            "embedding layer": embedded.entities(held_out, among=2),
+            "position": by_place.round().clamp(1, 2),
         }
-        right = {
-            name: (guess == held_out.cells[:, 0]).numpy()[is_job] for name, guess in guesses.items()
+        accuracy = _accuracy(lens, test, guesses)
+        means, (layer, rank, mention) = accuracy.mean("pair"), binder.setting
+        metrics: dict[str, Any] = {
+            f"{name}_{condition.replace('-', '_')}": means.loc[approach, condition]
+            for name, approach in METRICS.items()
+            for condition in CONDITIONS
         }
-        right["prompting"] = _prompted(lens, test)
-        accuracy = xr.DataArray(
-            np.reshape(list(right.values()), (len(right), self.n_test, 2, 2)).mean(-1),
-            {"approach": list(right), "condition": list(CONDITIONS)},
-            ("approach", "pair", "condition"),
-        )
-        means = accuracy.mean("pair")
         table, tokens = monitor.show(lens, own or test[:2])
+        if own:
+            metrics["data_accuracy"] = (table["read"] == table["stated"]).mean()
         return lb.Result(
             title="Monitoring bindings",
             summary=f"The monitor reads {monitor.subspace.site.hook} at rank "
-            f"{monitor.subspace.rank}. "
-            f"The Hessian method reads layer {binder.setting.layer} at rank {binder.setting.rank}, "
-            f"and each name's {binder.setting.mention} mention.",
+            f"{monitor.subspace.rank}. The Hessian method reads layer {layer} at rank {rank}, and "
+            f"each name's {mention} mention.",
             claims=lb.judge(_evidence(accuracy, [d.unit for d in test[::2]]), self.seed),
-            metrics={
-                **{
-                    f"{method.split()[-1].lower()}_{condition.replace('-', '_')}": means.sel(
-                        approach=method, condition=condition
-                    )
-                    for method, condition in itertools.product(
-                        (CELLS, "prompting", "Hessian"), CONDITIONS
-                    )
-                },
-                **({"data_accuracy": (table["read"] == table["stated"]).mean()} if own else {}),
-            },
+            metrics=metrics,
             arrays={"accuracy": accuracy},
             tables={"Accuracy": means.to_pandas().rename_axis(columns=None), "Bindings": table},
             figures=[tokens, _bars(means)],
@@ -131,30 +116,30 @@ class Monitoring(lb.Study):
         ]
 
 
-def _prompted(lens: lb.Lens, discourses: Sequence[Discourse]) -> np.ndarray:
-    """Asked who has each job, does the model prefer the right name to the other?"""
-    rows = [
-        (
-            f"{d.prompt}{LEAD}the one who works as a {d.attribute(fact)} is",
-            f" {d.entities[entity - 1]}",
-            f" {d.entities[2 - entity]}",
-        )
-        for d in discourses
-        for fact in d.facts
-        for entity, relation in [fact.cell]
-        if d.relations[relation - 1] == JOB.noun
-    ]
-    return lens.score(*zip(*rows, strict=True)).values > 0
+def _accuracy(lens: lb.Lens, pairs: Sequence[Discourse], guesses: dict[str, Any]) -> xr.DataArray:
+    """Of the guessed entities and of prompting, on the jobs, as (approach, pair, condition)."""
+    facts = [(discourse, fact) for discourse in pairs for fact in discourse.facts]
+    jobs = [n for n, (d, fact) in enumerate(facts) if d.relations[fact.cell[1] - 1] == JOB.noun]
+    truth = np.array([fact.cell[0] for _, fact in facts])
+    right = {name: (guess.numpy() == truth)[jobs] for name, guess in guesses.items()}
+    questions = (_question(*facts[number]) for number in jobs)
+    right["prompting"] = lens.score(*zip(*questions, strict=True)).values > 0
+    layout = "approach (pair condition job) -> approach pair condition"
+    means = einops.reduce(np.array(list(right.values()), float), layout, "mean", condition=2, job=2)
+    axes = {"approach": list(right), "condition": list(CONDITIONS)}
+    return xr.DataArray(means, axes, ("approach", "pair", "condition"))
+
+
+def _question(discourse: Discourse, job: Fact) -> tuple[str, str, str]:
+    """Who has this job? The prompt, the right name, and the other."""
+    first, second = (f" {name}" for name in discourse.entities)
+    prompt = f"{discourse.prompt}{LEAD}the one who works as a {discourse.attribute(job)} is"
+    return (prompt, first, second) if job.cell[0] == 1 else (prompt, second, first)
 
 
 def _evidence(accuracy: xr.DataArray, units: Sequence[str]) -> list[lb.Evidence]:
-    anti = dict(
-        zip(
-            accuracy.approach.values.tolist(),
-            accuracy.sel(condition=CONDITIONS[1]).values,
-            strict=True,
-        )
-    )
+    against = accuracy.sel(condition=CONDITIONS[1])
+    anti = dict(zip(against.approach.values.tolist(), against.values, strict=True))
     anti["chance"] = np.full(len(units), 0.5)
     blind = ["chance", "position", "embedding layer"]
     claims = [

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import lens_binding as lb
 from lens_cells.attributes import Attributes, band
 from lens_cells.perturbation import Perturbation
-from lens_cells.quiz import Quiz
 from lens_cells.stimuli.discourse import digest
 from lens_cells.studies.base import ABLE_MODEL, QuizStudy, check_depth
 
@@ -35,8 +34,9 @@ class Perturb(QuizStudy):
         super().check()
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        train, test = self.splits(self.n_fit, self.n_test)
-        quiz, layers = Quiz.of(lens, test, self.query, seed=self.seed), band(lens, *self.depth)
+        pool, test = self.pools(self.n_fit, self.n_test)
+        train, quiz = pool[: self.n_fit], self.quiz(lens, test, self.n_test)
+        layers = band(lens, *self.depth)
         perturbation = Perturbation.run(
             lens,
             Attributes.read(lens, train, layers),
@@ -47,16 +47,16 @@ class Perturb(QuizStudy):
             draws=self.draws,
             seed=self.seed,
         )
-        claims, competence = perturbation.answers.judge(perturbation.evidence(), self.seed)
+        note = f"Layers {layers[0]} to {layers[-1]} are edited."
+        verdicts = self.verdicts(perturbation.answers, perturbation.evidence(), note)
+        able, ablation, *_ = verdicts["claims"]
         return lb.Result(
             title="Perturbing the binding cells",
-            summary=f"{competence}\nLayers {layers[0]} to {layers[-1]} are edited. A test case:\n"
-            f"{quiz.cases[0].prompt[-600:]}",
-            claims=claims,
-            metrics={"clean_accuracy": claims[0].value, "ablation_margin": claims[1].margin},
+            **verdicts,
+            metrics={"clean_accuracy": able.value, "ablation_margin": ablation.margin},
             arrays={"scores": perturbation.scores()},
             tables={"The answer under each edit": perturbation.table()},
             figures=perturbation.figures(),
             objects={"subspaces": list(perturbation.subspaces)},
-            provenance=digest(train, test),
+            provenance=digest(train, quiz.discourses),
         )

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import xarray as xr
@@ -13,7 +12,7 @@ import xarray as xr
 import lens_binding as lb
 from lens_cells.attributes import band
 from lens_cells.quiz import SMALLEST_MARGIN, Answers, Quiz
-from lens_cells.steering import Steering, fit_steering
+from lens_cells.steering import QUERY, Steering, fit_steering
 from lens_cells.stimuli.discourse import digest
 from lens_cells.studies.base import ABLE_MODEL, QuizStudy, check_depth, published
 
@@ -21,13 +20,14 @@ PAPER = {
     "relation": published(0.35, "the lowest of 0.35 to 0.75"),
     "entity": published(0.05, "the lowest of 0.05 to 0.35"),
 }
-BARS = (
-    "original, before",
-    "original, steered",
-    "expected, before",
-    "expected, steered",
-    "expected, random direction",
-)
+SETTING = "layers × scale"
+COLOURS = {
+    "original, before": "#e8b4ab",
+    "original, steered": "#c2412d",
+    "expected, before": "#a9c3e6",
+    "expected, steered": "#2563b0",
+    "expected, random direction": "#98a2b0",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,116 +59,113 @@ class Steer(QuizStudy):
         check_depth(*self.depths)
         check_depth(self.band)
         super().check()
-        if self.from_relation >= self.relations or not self.scales:
+        if not self.scales or (self.data is None and self.from_relation >= self.relations):
             raise lb.LensError(
                 f"Give a from_relation below {self.relations}, and one or more scales."
             )
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        splits = self.splits(self.n_fit, self.n_validation, self.n_test)
-        entities = max(len(discourse.entities) for discourse in splits[0])
+        sizes = self.n_fit, self.n_validation, self.n_test
+        pools = self.pools(*sizes)
+        entities = max(len(discourse.entities) for discourse in pools[0])
         # An analogy's example takes up the first entity.
         entity = 1 if entities == 2 and self.query == "direct" else 2
         indices = ["relation", "entity"] if entity < entities else ["relation"]
-        cells = itertools.repeat((entity, self.from_relation))
         train, validation, test = (
-            Quiz.of(lens, part, self.query, cells, rivals=indices) for part in splits
+            self.quiz(lens, pool, size, cell=(entity, self.from_relation), rivals=indices)
+            for pool, size in zip(pools, sizes, strict=True)
         )
         bands = [band(lens, depth, depth + self.band) for depth in self.depths]
         fitted = fit_steering(lens, train.cases, indices, sorted(set().union(*bands)), self.rank)
         chosen, search = self._choose(lens, validation, fitted, bands)
 
-        variants = [
-            variant.recipes(test.cases)
-            for steering in chosen
-            for variant in (steering, *(steering.control(self.seed + n) for n in range(self.draws)))
+        seeds = range(self.seed, self.seed + self.draws)
+        steered = [(s.name, s.recipes(test.cases)) for s in chosen]
+        controls = [
+            ((s.name, "random"), s.control(n).recipes(test.cases)) for s in chosen for n in seeds
         ]
-        answers = test.ask(lens, variants)
-        scores = self._scores(answers, chosen)
-        claims, competence = answers.judge(_evidence(scores, search, chosen, test.units), self.seed)
-        means = scores.mean("case")
-        table = means.to_pandas().rename_axis(columns=None)
+        answers = test.ask(lens, steered + controls)
+        scores = xr.concat([_scores(answers, steering) for steering in chosen], "steering")
+        table = scores.mean("case").to_pandas().rename_axis(columns=None)
         table.insert(0, "scale", [steering.scale for steering in chosen])
         table.insert(0, "layers", [f"{s.layers[0]}–{s.layers[-1]}" for s in chosen])
+        verdicts = self.verdicts(
+            answers, _evidence(scores, search, chosen, test.units), self._note(train)
+        )
         return lb.Result(
             title="Steering between cells",
-            summary=f"{competence}\nA test case:\n{test.cases[0].prompt[-600:]}",
-            claims=claims,
+            **verdicts,
             metrics={
-                "clean_accuracy": claims[0].value,
-                **{
-                    f"{s.index}_at_{s.place.replace(' ', '_')}": means.sel(
-                        steering=_name(s), measure="expected, steered"
-                    )
-                    for s in chosen
-                },
+                "clean_accuracy": verdicts["claims"][0].value,
+                **{_metric(s): table.loc[s.name, "expected, steered"] for s in chosen},
             },
             arrays={"scores": scores, "validation": search},
             tables={"Mean probabilities on the test cases": table},
-            figures=[
-                _bars(table),
-                lb.Figure.heatmap(
-                    "The search on validation cases",
-                    search,
-                    "The expected answer's mean probability. The best of each row is tested.",
-                    label="probability",
-                    marked=list(enumerate(search.values.argmax(1).tolist())),
-                ),
-            ],
-            objects={_name(steering): steering for steering in chosen},
-            provenance=digest(*splits),
+            figures=[_bars(table), _search(search)],
+            objects={steering.name: steering for steering in chosen},
+            provenance=digest(train.discourses, validation.discourses, test.discourses),
         )
 
     def _choose(
         self, lens: lb.Lens, quiz: Quiz, fitted: Sequence[Steering], bands: Sequence[Sequence[int]]
     ) -> tuple[list[Steering], xr.DataArray]:
-        settings = list(dict.fromkeys(itertools.product(map(tuple, bands), self.scales)))
-        tried = [[steering.using(*setting) for setting in settings] for steering in fitted]
-        answers = quiz.ask(
-            lens, [steering.recipes(quiz.cases) for row in tried for steering in row]
-        )
-        expected = [
-            answers.probability(steering.index)[:, 1:].mean(0).reshape(len(fitted), -1)[row]
-            for row, steering in enumerate(fitted)
-        ]
-        labels = [f"{layers[0]}–{layers[-1]} × {scale:g}" for layers, scale in settings]
+        settings = {
+            f"{layers[0]}–{layers[-1]} × {scale:g}": (layers, scale)
+            for layers, scale in itertools.product(bands, self.scales)
+        }
+        tried = {(s.name, label): s.using(*settings[label]) for s in fitted for label in settings}
+        answers = quiz.ask(lens, [(key, s.recipes(quiz.cases)) for key, s in tried.items()])
         search = xr.DataArray(
-            expected, {"steering": list(map(_name, fitted)), "layers × scale": labels}
+            [
+                [answers.probability((s.name, label), s.index).mean() for label in settings]
+                for s in fitted
+            ],
+            {"steering": [steering.name for steering in fitted], SETTING: list(settings)},
         )
-        return [row[best] for row, best in zip(tried, np.argmax(expected, 1), strict=True)], search
+        return [tried[best] for best in search.idxmax(SETTING).to_series().items()], search
 
-    def _scores(self, answers: Answers, chosen: Sequence[Steering]) -> xr.DataArray:
-        rows = []
-        for number, steering in enumerate(chosen):
-            steered = 1 + number * (1 + self.draws)
-            original, expected = answers.probability(), answers.probability(steering.index)
-            bars = [*(p[:, variant] for p in (original, expected) for variant in (0, steered))]
-            bars.append(expected[:, steered + 1 :][:, : self.draws].mean(1))
-            others = answers.bystanders(steering.index), answers.is_top(steering.index)
-            rows.append([*bars, *(values[:, steered] for values in others)])
-        measures = [*BARS, "bystanders, steered", "expected is top"]
-        axes = {"steering": list(map(_name, chosen)), "measure": measures}
-        return xr.DataArray(np.array(rows), axes, (*axes, "case"))
+    def _note(self, train: Quiz) -> str:
+        note = f"Relation {self.from_relation} is steered to {self.from_relation + 1}."
+        if len({discourse.relations for discourse in train.discourses}) == 1:
+            note += " The relations' order is fixed, so its vectors may carry their meaning too."
+        return note
 
 
-def _name(steering: Steering) -> str:
-    return f"{steering.index} at the {steering.place}"
+def _metric(steering: Steering) -> str:
+    return "_".join(word for word in steering.name.replace(",", "").split() if word != "the")
+
+
+def _scores(answers: Answers, steering: Steering) -> xr.DataArray:
+    name, index = steering.name, steering.index
+    rows = {
+        "original, before": answers.probability(),
+        "original, steered": answers.probability(name),
+        "expected, before": answers.probability(None, index),
+        "expected, steered": answers.probability(name, index),
+        "expected, random direction": answers.probability((name, "random"), index),
+        "bystanders, steered": answers.bystanders(name, index),
+        "expected is top": answers.is_top(name, index),
+    }
+    return xr.DataArray(
+        list(rows.values()), {"measure": list(rows), "steering": name}, ("measure", "case")
+    )
 
 
 def _evidence(
     scores: xr.DataArray, search: xr.DataArray, chosen: Sequence[Steering], units: Sequence[str]
 ) -> list[lb.Evidence]:
-    def expected_beats(steering: Steering, statement: str, controls: dict[str, str]) -> lb.Evidence:
-        row = scores.sel(steering=_name(steering))
+    def expected_beats(steering: Steering, outcome: str, controls: dict[str, str]) -> lb.Evidence:
+        row = scores.sel(steering=steering.name)
+        as_published = steering.place == QUERY and steering.projected
         return lb.Evidence(
-            statement=f"Steering the {_name(steering)} {statement}",
+            statement=f"Steering the {steering.name}: {outcome}.",
             rung="writable",
             measure="probability of the expected answer",
             values=row.sel(measure="expected, steered"),
             controls={name: row.sel(measure=measure) for name, measure in controls.items()},
             units=units,
             min_margin=SMALLEST_MARGIN,
-            published=PAPER[steering.index] if steering.place == "query token" else None,
+            published=PAPER[steering.index] if as_published else None,
         )
 
     controls = {
@@ -176,21 +173,36 @@ def _evidence(
         "random direction": "expected, random direction",
         "other attributes in line": "bystanders, steered",
     }
-    evidence = [expected_beats(s, "raises the next cell's answer.", controls) for s in chosen]
+    evidence = [expected_beats(s, "the next cell's answer rises", controls) for s in chosen]
+    overtaking = {"original answer": "original, steered", **controls}
     for _, group in itertools.groupby(chosen, lambda steering: steering.index):
-        best = max(group, key=lambda steering: float(search.sel(steering=_name(steering)).max()))
-        overtaking = {"original answer": "original, steered"}
-        evidence.append(expected_beats(best, "puts the expected answer ahead.", overtaking))
+        best = max(group, key=lambda steering: float(search.sel(steering=steering.name).max()))
+        evidence.append(expected_beats(best, "it overtakes the original answer", overtaking))
     return evidence
 
 
 def _bars(table: pd.DataFrame) -> lb.Figure:
-    colours = ("#e8b4ab", "#c2412d", "#a9c3e6", "#2563b0", "#98a2b0")
-    figure = go.Figure(layout={"height": 420}).update_yaxes(title="probability")
-    for name, colour in zip(BARS, colours, strict=True):
-        figure.add_bar(x=list(table.index), y=table[name].tolist(), name=name, marker_color=colour)
+    figure = go.Figure(layout={"height": 160 + 60 * len(table)})
+    for name, colour in COLOURS.items():
+        figure.add_bar(
+            y=list(table.index),
+            x=table[name].tolist(),
+            orientation="h",
+            name=name,
+            marker_color=colour,
+        )
     return lb.Figure.plot(
         "The original answer and the expected one",
-        figure,
-        "Means over the test cases. Steering works where dark blue rises above the other bars.",
+        figure.update_xaxes(title="probability").update_yaxes(autorange="reversed"),
+        "Means over the test cases. Steering works where dark blue outgrows the other bars.",
+    )
+
+
+def _search(search: xr.DataArray) -> lb.Figure:
+    return lb.Figure.heatmap(
+        "The search on validation cases",
+        search,
+        "The expected answer's mean probability. The best of each row is tested.",
+        label="probability",
+        marked=list(enumerate(search.values.argmax(1).tolist())),
     )

@@ -12,7 +12,14 @@ from torch import Tensor
 
 import lens_binding as lb
 from lens_cells.attributes import Attributes, residual
-from lens_cells.decoding import SMALLEST_MARGIN, Decoders, explained, from_places, spread
+from lens_cells.decoding import (
+    PLACE_FEATURES,
+    SMALLEST_MARGIN,
+    Decoders,
+    explained,
+    from_places,
+    spread,
+)
 from lens_cells.stimuli.discourse import Discourse, digest
 from lens_cells.stimuli.generator import ContextName, Design, Form, Variant
 from lens_cells.studies.base import DiscourseStudy, generate_splits, published, three_ways
@@ -20,7 +27,6 @@ from lens_cells.translation import carriers, linear_map
 
 Axis = Literal["context", "form", "variant"]
 Splits = list[list[Discourse]]
-POSITION = "position and count"
 DRAWS = 8
 
 
@@ -163,25 +169,20 @@ class _Matrix:
         samples = [(train.activations[layer], train.cells) for train, _, _ in conditions.values()]
         self.fits = [lb.pls(*sample, rank, standardise=True) for sample in samples]
         maps = [linear_map(sample) for sample in samples]
+        # Like the translation, these controls see the labels of the condition that is read.
+        places = [from_places(*splits) for splits in conditions.values()]
         self.scores: dict[tuple[int, int], dict[str, Tensor]] = {}
-        for home, (train, validation, _) in enumerate(conditions.values()):
-            probe = self.fits[home].probe()
-            for away, test in enumerate(self.tests):
-                draws = [
-                    carriers(samples[home], samples[away], maps[away], seed + n)
-                    for n in range(DRAWS)
-                ]
-                guesses = {
-                    method: torch.stack(
-                        [probe(ways[method](test.activations[layer])) for ways in draws]
-                    )
-                    for method in draws[0]
-                }
-                guesses[POSITION] = from_places(train, validation, test)[POSITION][None]
-                self.scores[home, away] = {
-                    method: explained(guess, test.cells).mean((0, 2))
-                    for method, guess in guesses.items()
-                }
+        for home, away in itertools.product(range(len(samples)), repeat=2):
+            probe, test = self.fits[home].probe(), self.tests[away]
+            h, seeds = test.activations[layer], range(seed, seed + DRAWS)
+            draws = [carriers(samples[home], samples[away], maps[away], n) for n in seeds]
+            guesses = {
+                name: torch.stack([probe(way[name](h)) for way in draws]) for name in draws[0]
+            }
+            guesses |= {name: guess[None] for name, guess in places[away].items()}
+            self.scores[home, away] = {
+                name: explained(guess, test.cells).mean((0, 2)) for name, guess in guesses.items()
+            }
 
     def r2(self) -> xr.DataArray:
         values = [
@@ -215,7 +216,7 @@ class _Matrix:
 
         claims = {
             f"With translation, a decoder reads another {axis} better than position does.": [
-                POSITION,
+                *PLACE_FEATURES,
                 "translation alone",
             ],
             f"Translation is what lets it read another {axis}.": [

@@ -1,0 +1,19 @@
+"""One row of a benchmark: our time as a ratio to a peer's, in the same run."""
+
+import time
+
+import numpy as np
+
+HEADER = "| Work | Peer | Peer, s | Ours, s | Ratio | Largest difference |\n" + "|---" * 6 + "|"
+
+
+def timed(work):
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def compare(label, ours, peer):
+    """Ours runs before and after the peer, so that a drift in the machine's speed evens out."""
+    (result, before), (expected, slow), (_, after) = map(timed, (ours, peer, ours))
+    fast, error = (before + after) / 2, abs(np.asarray(result) - np.asarray(expected)).max()
+    print(f"| {label} | {slow:.1f} | {fast:.1f} | {slow / fast:.1f}× | {error:.0e} |", flush=True)
