@@ -67,11 +67,16 @@ class Claim:
     min_margin: float
     published: Published | None = None
 
+    @property
+    def is_slight(self) -> bool:
+        """Supported, but by less than would matter."""
+        return self.verdict == "supported" and self.margin_interval[1] < self.min_margin
+
     def __str__(self) -> str:
         low, high = self.margin_interval
         strongest = max(self.controls, key=self.controls.__getitem__)
         return (
-            f"[{self.verdict}] {self.statement}\n"
+            f"[{self.verdict}{', but slight' * self.is_slight}] {self.statement}\n"
             f"    {self.measure}: {self.value:.3g}; {strongest}: {self.controls[strongest]:.3g}; "
             f"margin {self.margin:.3g} [{low:.3g}, {high:.3g}]; "
             f"n = {self.n} in {self.n_units} units"

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lens_binding.model.adapter import Adapter, PaddingMask, Tokens
-from lens_binding.model.prefix import KeyValues
+from lens_binding.model.prefix import KeyValues, Prefix
 
 Residual = Float[Tensor, "batch pos d_model"]
 
@@ -99,6 +99,7 @@ class Recording:
     residuals: dict[int, Tensor] = field(default_factory=dict)
     arguments: dict[int, dict[str, Any]] = field(default_factory=dict)
     caches: dict[int, KeyValues] = field(default_factory=dict)
+    scratch: dict[int, Tensor] = field(default_factory=dict)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -137,7 +138,11 @@ class Recording:
             return value if len(value) == 1 else value[rows.to(value.device)]
 
         named = {name: select(name, value) for name, value in self.arguments[layer].items()}
-        prefix = self.caches[layer].prefix(rows, cut) if cut else None
+        prefix = None
+        if cut:
+            if not (recorded := self.caches[layer].recorded):
+                raise RuntimeError("this model's attention ignores its cache")
+            prefix = Prefix(recorded, rows=rows, cut=cut, scratch=self.scratch)
         arguments = self.adapter.block_arguments(layer, (), named, prefix)
         return _residual(self.adapter.blocks[layer](residual, **arguments))
 

@@ -1,6 +1,6 @@
-"""A stand-in for both libraries' key-value caches, which change each time they are read."""
+"""Stand-ins for both libraries' key-value caches, which change each time they are read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,39 +13,49 @@ ByHead = Float[Tensor, "batch head _pos _d_head"]
 
 @dataclass
 class KeyValues:
-    """One layer's keys and values, as (batch, position, head, d_head).
+    """Records the keys and values that one layer's attention hands it."""
 
-    While empty it records what attention hands it. After that it only puts them in front.
-    """
+    recorded: tuple[Tensor, ...] = ()
 
-    keys: Tensor | None = None
-    values: Tensor | None = None
-
-    def prefix(self, rows: Int[Tensor, " row"], cut: int) -> "KeyValues":
-        if self.keys is None or self.values is None:
-            raise RuntimeError("this model's attention ignores its cache")
-        rows = rows.to(self.keys.device)
-        return KeyValues(self.keys[:, :cut][rows], self.values[:, :cut][rows])
+    def exchange(self, new: tuple[Tensor, Tensor], token_axis: int) -> tuple[Tensor, Tensor]:
+        self.recorded = tuple(tensor.contiguous() for tensor in new)
+        return new
 
     # HookedTransformer's interface.
 
     @property
     def past_keys(self) -> Tensor:
-        return torch.empty(0, 0) if self.keys is None else self.keys
+        return torch.empty(0, 0)
 
     def append(self, keys: ByPosition, values: ByPosition) -> tuple[ByPosition, ByPosition]:
-        if self.keys is None or self.values is None:
-            self.keys, self.values = keys, values
-            return keys, values
-        return torch.cat([self.keys, keys], dim=1), torch.cat([self.values, values], dim=1)
+        return self.exchange((keys, values), token_axis=1)
 
     # Hugging Face's interface.
 
     def update(self, keys: ByHead, values: ByHead, *_: Any, **__: Any) -> tuple[ByHead, ByHead]:
-        if self.keys is None or self.values is None:
-            self.append(keys.transpose(1, 2), values.transpose(1, 2))
-            return keys, values
-        return (
-            torch.cat([self.keys.transpose(1, 2), keys], dim=2),
-            torch.cat([self.values.transpose(1, 2), values], dim=2),
-        )
+        return self.exchange((keys, values), token_axis=2)
+
+
+@dataclass(kw_only=True)
+class Prefix(KeyValues):
+    """Puts the recorded tokens before `cut` in front of the new ones, for each of `rows`."""
+
+    rows: Int[Tensor, " batch"]
+    cut: int
+    scratch: dict[int, Tensor] = field(default_factory=dict)
+    """Memory that every layer reuses. Fresh pages would cost more than a token's arithmetic."""
+
+    @property
+    def past_keys(self) -> Tensor:
+        return torch.empty(0, self.cut)
+
+    def exchange(self, new: tuple[Tensor, Tensor], token_axis: int) -> tuple[Tensor, Tensor]:
+        joined = []
+        for slot, (old, recent) in enumerate(zip(self.recorded, new, strict=True)):
+            room = self.scratch.get(slot)
+            if room is None or (room.device, room.dtype) != (old.device, old.dtype):
+                room = self.scratch[slot] = old.new_empty(0)
+            whole = torch.index_select(old, 0, self.rows.to(old.device), out=room.resize_(0))
+            whole.narrow(token_axis, self.cut, recent.shape[token_axis]).copy_(recent)
+            joined.append(whole)
+        return joined[0], joined[1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from lens_cells.stimuli.discourse import INDICES
 
 SMALLEST_MARGIN = 0.05  # of R²
 PLACE_FEATURES = {"token position": [0], "attribute count": [1], "position and count": [0, 1]}
+LOWEST_DRAWN = -0.25  # an overfitted decoder can fall far below zero on new words
 LEAF_SIZES = (1, 4, 16, 64, 256, 10**9)
 
 Cells = Shaped[Tensor, "token 2"]
@@ -159,12 +161,11 @@ class Decoding:
         chosen = {"layer": self.decoders.layer, "rank": self.decoders.rank}
         return {"entity_r2": entity, "relation_r2": relation, **chosen}
 
+    @cached_property
     def by_layer(self) -> xr.DataArray:
-        """(layer, index) at the chosen rank, with p-values corrected across all of them."""
-        layers, rank = list(self.decoders.fits), self.decoders.rank
-        guesses = torch.stack(
-            [self.decoders.fits[n].probe(rank)(self.test.activations[n]) for n in layers]
-        )
+        """(layer, index), each at its own best rank, with p-values corrected across them all."""
+        layers = list(self.decoders.fits)
+        guesses = torch.stack([self.decoders.predict_from(layer, self.test) for layer in layers])
         unit = torch.nn.functional.normalize(guesses - guesses.mean(1, keepdim=True), dim=1).numpy()
 
         def correlation(cells: np.ndarray) -> np.ndarray:
@@ -177,15 +178,16 @@ class Decoding:
         return scores.assign_coords(p=(scores.dims, test.p_corrected))
 
     def layer_figure(self) -> lb.Figure:
-        scores = self.decoders.score(self.test).sel(rank=self.decoders.rank, drop=True).T
+        scores = self.by_layer.drop_vars("p").T
         places = r2(self.controls["position and count"], self.test.cells).numpy()
         names = [f"{index}, from position" for index in INDICES]
         levels = (0 * scores + places[:, None]).assign_coords(index=names)
         return lb.Figure.lines(
             "Both indices, layer by layer",
-            xr.concat([scores, levels], "index"),
-            f"Held-out R² at rank {self.decoders.rank}. Layer −1 is the embedding. Dashed: a "
-            "decoder that sees only the token's position and how many attributes came before it.",
+            xr.concat([scores, levels], "index").clip(min=LOWEST_DRAWN),
+            f"Held-out R² at each layer's best validation rank, cut off at {LOWEST_DRAWN}. Layer −1 "
+            "is the embedding. Dashed: a decoder that sees only the token's position and how many "
+            "attributes came before it.",
             label="R²",
             dashed=names,
         )

@@ -112,15 +112,8 @@ class Answers:
 
     def bystanders(self, label: Hashable, rival: str) -> ByCase:
         """The mean probability of the other attributes in line with the answer and its rival."""
-        fixed, means = 1 - INDICES.index(rival), []
-        for case, probabilities in zip(self.quiz.cases, self.runs[label].mean(1), strict=True):
-            others = [
-                p
-                for (*_, cell), p in zip(case.discourse.facts, probabilities, strict=False)
-                if cell[fixed] == case.cell[fixed] and cell not in (case.cell, case.rival(rival))
-            ]
-            means.append(np.mean(others or [0.0]))
-        return np.array(means)
+        slots = (_in_line(case, rival, but=case.rival(rival)) for case in self.quiz.cases)
+        return _mean_at(self.runs[label].mean(1), slots)
 
     def judge(
         self, evidence: Sequence[lb.Evidence], seed: int, advice: str = "Try a larger model."
@@ -144,26 +137,41 @@ class Answers:
         return self.runs[label][np.arange(len(self.quiz.cases)), :, self.quiz.slots(rival)]
 
     def _competence(self) -> lb.Evidence:
-        def guess(case: Case, known: int) -> float:
-            cells = [fact.cell for fact in case.discourse.facts]
-            if case.query == "analogy":  # the example is given, so it is no candidate
-                cells.remove(case.example)
-            left = sum(cell[known] == case.cell[known] for cell in cells)
-            # If one index leaves one candidate, knowing it is the whole task, and no guess.
-            return 1 / (left if left > 1 else max(2, len(cells)))
-
+        """A model that ignored an index would give each attribute along it equally often."""
+        unedited = self.runs[None][:, 0]
+        lines = {
+            index: [
+                _in_line(c, index, but=c.example if c.query == "analogy" else None)
+                for c in self.quiz.cases
+            ]
+            for index in INDICES
+        }
+        said = unedited == unedited[:, -1:]
+        mistakes = {f"a wrong {index}'s attribute": _mean_at(said, lines[index]) for index in lines}
+        guess = [1 / (1 + max(1, *map(len, both))) for both in zip(*lines.values(), strict=True)]
         return lb.Evidence(
-            statement="The model does the task: it answers better than by one index and a guess.",
+            statement="The model does the task, and heeds both the entity and the relation.",
             rung="decodable",
             measure="clean accuracy",
             values=self.is_top(),
-            controls={
-                f"guessing the {index}": [guess(case, 1 - column) for case in self.quiz.cases]
-                for column, index in enumerate(INDICES)
-            },
+            controls={**mistakes, "a guess within its row or column": guess},
             units=self.quiz.units,
             min_margin=2 * SMALLEST_MARGIN,
         )
+
+
+def _in_line(case: Case, index: str, but: Cell | None) -> list[int]:
+    """Which of its facts differ from the answer in this index alone."""
+    fixed = 1 - INDICES.index(index)
+    return [
+        slot
+        for slot, (*_, cell) in enumerate(case.discourse.facts)
+        if cell[fixed] == case.cell[fixed] and cell not in (case.cell, but)
+    ]
+
+
+def _mean_at(values: np.ndarray, slots: Iterable[list[int]]) -> ByCase:
+    return np.array([row[s].sum() / max(1, len(s)) for row, s in zip(values, slots, strict=True)])
 
 
 def _first_tokens(lens: lb.Lens, discourse: Discourse) -> list[int]:

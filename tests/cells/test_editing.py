@@ -9,6 +9,7 @@ import lens_cells
 import plain
 import planted
 from lens_cells import Attributes, Design, Discourse, Quiz
+from lens_cells.quiz import Answers
 
 SMALL = {
     "cells.steer": {
@@ -40,14 +41,12 @@ def test_steering_works_at_every_place(wired, from_relation, tmp_path):
     }
     assert [v for text, v in verdicts.items() if "subspace" not in text][:7] == ["supported"] * 7
     assert [v for text, v in verdicts.items() if "overtakes" in text] == ["supported"] * 2
-    # The query's cells are wired into other dimensions than the attributes'.
-    assert {v for text, v in verdicts.items() if "token, in the subspace" in text} == {
-        "not supported"
-    }
     assert result.claims[0].value == 1
     means = result.arrays["scores"].mean("case")
     whole = [name for name in means.steering.values if "subspace" not in name]
     assert means.sel(measure="expected is top", steering=whole).min() == 1
+    # The query's cells are wired into other dimensions than the attributes'.
+    assert result.metrics["relation_at_query_token_in_subspace"] < 0.01
 
     steering = lb.load(result.save(tmp_path / "run")).objects["relation at the query token"]
     case = lens_cells.Case(Design(form="table").generate(1, seed=9)[0], (2, from_relation))
@@ -100,6 +99,15 @@ def test_own_discourses_set_the_grid_and_the_sizes_still_hold(study):
     assert result.claims[0].n == SMALL[study].get("n_test", 2 * 8)
     assert "variant" not in result.params
     assert "--entities" not in result.summary
+
+
+def test_a_model_that_ignores_the_entity_does_not_do_the_task():
+    quiz = Quiz.of(planted.random_lens(), Design().generate(400), "analogy", (2, 1))
+    runs = np.zeros((400, 1, 13))
+    runs[::2, 0, 4] = runs[1::2, 0, 8] = runs[..., -1] = 1  # cell (2, 1) or (3, 1), by turns
+    [able], _ = Answers(quiz, {None: runs}).judge([], seed=0)
+    assert able.value == able.controls["a wrong entity's attribute"] == 0.5
+    assert able.verdict != "supported"
 
 
 def test_an_entitys_rival_is_never_the_example():

@@ -39,6 +39,12 @@ def test_the_rule(values, verdict):
     assert lb.judge([evidence(values)])[0].verdict == verdict
 
 
+def test_a_sure_but_tiny_margin_is_called_slight():
+    tiny, large = lb.judge([evidence((1 + noise(40)) / 100), evidence(1 + noise(40))])
+    assert str(tiny).startswith("[supported, but slight]")
+    assert str(large).startswith("[supported]")
+
+
 def test_the_interval_agrees_with_students():
     values = 1 + noise(30)
     expected = stats.ttest_1samp(values, 0).confidence_interval()

@@ -63,7 +63,7 @@ class Cells(DiscourseStudy):
             arrays={
                 "validation_r2": decoders.validation,
                 "test_r2": decoders.score(test),
-                "by_layer": decoding.by_layer(),
+                "by_layer": decoding.by_layer,
                 "by_rank": by_rank,
                 "decoded": _by_token(decoded),
                 "cells": _by_token(test.cells),

@@ -73,7 +73,7 @@ class Natural(lb.Study):
             f"documents. {competence} One ends:\n…{case.prompt[-300:]} →{case.answer}",
             claims=claims,
             metrics={**decoding.metrics(), "clean_accuracy": claims[0].value},
-            arrays={"by_layer": decoding.by_layer(), "scores": perturbation.scores()},
+            arrays={"by_layer": decoding.by_layer, "scores": perturbation.scores()},
             tables={"The answer under each edit": perturbation.table()},
             figures=[
                 decoding.layer_figure(),
