@@ -185,9 +185,9 @@ class Decoding:
         return lb.Figure.lines(
             "Both indices, layer by layer",
             xr.concat([scores, levels], "index").clip(min=LOWEST_DRAWN),
-            f"Held-out R² at each layer's best validation rank, cut off at {LOWEST_DRAWN}. Layer −1 "
-            "is the embedding. Dashed: a decoder that sees only the token's position and how many "
-            "attributes came before it.",
+            f"Held-out R² at each layer's best validation rank, cut off at {LOWEST_DRAWN}. "
+            "Layer −1 is the embedding. Dashed: a decoder that sees only the token's position and "
+            "how many attributes came before it.",
             label="R²",
             dashed=names,
         )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -37,7 +37,6 @@ class Heads(QuizStudy):
     """How many random sets each control averages."""
 
     default_model: ClassVar[str] = ABLE_MODEL
-    presets: ClassVar[dict[str, dict[str, Any]]] = {"full": {}}
 
     def check(self) -> None:
         self.require(n_fit=1, n_test=1, top=1, draws=1)

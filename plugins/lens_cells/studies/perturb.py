@@ -1,7 +1,7 @@
 """Does recall depend on the cell subspace?"""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import lens_binding as lb
 from lens_cells.attributes import Attributes, band
@@ -26,7 +26,6 @@ class Perturb(QuizStudy):
     """How many subspaces each control averages."""
 
     default_model: ClassVar[str] = ABLE_MODEL
-    presets: ClassVar[dict[str, dict[str, Any]]] = {"full": {}}
 
     def check(self) -> None:
         self.require(n_fit=2, n_test=1, rank=1, draws=1)

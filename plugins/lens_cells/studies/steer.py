@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -52,7 +52,6 @@ class Steer(QuizStudy):
     """How many random directions each control averages."""
 
     default_model: ClassVar[str] = ABLE_MODEL
-    presets: ClassVar[dict[str, dict[str, Any]]] = {"full": {}}
 
     def check(self) -> None:
         self.require(from_relation=1, n_fit=2, n_validation=1, n_test=1, rank=1, draws=1)

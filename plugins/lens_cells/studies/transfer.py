@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -43,8 +43,6 @@ class Transfer(DiscourseStudy):
     rank: int = 15
     layer: int | None = None
     """By default, the one that decodes the first condition's validation split best."""
-
-    presets: ClassVar[dict[str, dict[str, Any]]] = {"full": {"n": 96}}
 
     def check(self) -> None:
         self.require(n=6, rank=1)
@@ -219,7 +217,7 @@ class _Matrix:
                 *PLACE_FEATURES,
                 "translation alone",
             ],
-            f"Translation is what lets it read another {axis}.": [
+            f"Translation improves its reading of another {axis}.": [
                 "no translation",
                 "random direction",
                 "random vector",
