@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 import lens_binding as lb
 from lens_cells.stimuli.case import Case, Query
@@ -30,6 +29,8 @@ class Quiz:
     prompts: Sequence[lb.Prompt]
     first_tokens: Sequence[Sequence[int]]
     """Of each case's attributes, in the order of its facts."""
+    forced_choice: bool = False
+    """Score among the discourse's attributes, and not over the whole vocabulary."""
 
     @classmethod
     def of(
@@ -82,11 +83,15 @@ class Quiz:
 
     def ask(self, lens: lb.Lens, variants: Iterable[tuple[Hashable, Any]] = ()) -> "Answers":
         """With no edit, and under each (label, recipes). Variants with one label are averaged."""
-        tokens = pad_sequence([torch.tensor(row) for row in self.first_tokens], batch_first=True)
+        most = max(map(len, self.first_tokens))
+        tokens = torch.tensor([[*row, *[row[0]] * (most - len(row))] for row in self.first_tokens])
 
         def attributes_and_best(logits: Tensor, examples: Tensor) -> Tensor:
+            own = tokens.to(logits.device)[examples]
+            if self.forced_choice:
+                logits = logits + torch.full_like(logits, -torch.inf).scatter(1, own, 0.0)
             p = logits.softmax(-1)
-            return torch.cat([p.gather(1, tokens.to(p.device)[examples]), p.amax(1, True)], dim=1)
+            return torch.cat([p.gather(1, own), p.amax(1, keepdim=True)], dim=1)
 
         labels, recipes = zip((None, []), *variants, strict=True)
         values = lens.scan(self.prompts, recipes, metric=attributes_and_best).values
@@ -107,7 +112,6 @@ class Answers:
         return self._of(label, rival).mean(1)
 
     def is_top(self, label: Hashable = None, rival: str | None = None) -> ByCase:
-        """Over the whole vocabulary."""
         return (self._of(label, rival) == self.runs[label][..., -1]).mean(1)
 
     def bystanders(self, label: Hashable, rival: str) -> ByCase:

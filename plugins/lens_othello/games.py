@@ -64,7 +64,7 @@ class Games:
                 choices = np.flatnonzero(bitboards.unpack(legal[illegal])[0]).tolist()
                 raise lb.LensError(
                     f"In {names[game]}, move {turn + 1} ({square_name(int(moves[game]))}) is "
-                    f"illegal. The legal moves are: {', '.join(map(square_name, choices)) or 'none'}."
+                    f"illegal. Choose from: {', '.join(map(square_name, choices)) or 'none'}."
                 )
             return moves
 

@@ -137,13 +137,9 @@ def test_transfer_finds_nothing_in_a_random_model(lens):
 def test_natural_finds_planted_cells_and_no_recall(lens, plant):
     documents = Design(form="story", variant="interleaved", entities=2).generate(42)
     result = lens.run("cells.natural", data=documents, ranks=4)
-    assert verdicts(result) == [
-        "not supported",
-        "supported",
-        "supported",
-        "not supported",
-        "not supported",
-    ]
+    assert [claim.measure for claim in result.claims if claim.verdict == "supported"] == [
+        "held-out R²"
+    ] * 2
 
 
 def test_natural_finds_nothing_in_a_random_model(lens):

@@ -1,5 +1,7 @@
 """The causal studies succeed on a model that is wired to bind by cells, and not on a random one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -108,6 +110,14 @@ def test_a_model_that_ignores_the_entity_does_not_do_the_task():
     [able], _ = Answers(quiz, {None: runs}).judge([], seed=0)
     assert able.value == able.controls["a wrong entity's attribute"] == 0.5
     assert able.verdict != "supported"
+
+
+def test_a_forced_choice_is_among_the_attributes_alone():
+    lens, discourses = planted.random_lens(), Design().generate(1) + Design(entities=2).generate(1)
+    quiz = replace(Quiz.of(lens, discourses, "direct"), forced_choice=True)
+    rows = zip(lens.logits(quiz.prompts), quiz.first_tokens, quiz.slots(), strict=True)
+    expected = [logits[tokens].softmax(0)[slot] for logits, tokens, slot in rows]
+    np.testing.assert_allclose(quiz.ask(lens).probability(), expected, rtol=1e-4)
 
 
 def test_an_entitys_rival_is_never_the_example():

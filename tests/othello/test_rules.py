@@ -85,7 +85,7 @@ def test_each_format(tmp_path, name, content):
         ("a.txt", "f5d6\nf5d6a1", r"line 2 of a.txt, move 3 \(a1\) is illegal.*c3, c4"),
         ("a.txt", "f5 f5", r"move 2 \(f5\) is illegal"),
         ("a.txt", "f5 c4", r"move 2 \(c4\) is illegal"),
-        ("a.txt", WIPE_OUT + " a1", "move 10 .* legal moves are: none"),
+        ("a.txt", WIPE_OUT + " a1", "move 10 .* Choose from: none"),
         ("a.pgn", PGN + PGN.replace("E1", "Z1"), "game 2 of a.pgn, move 5 is 'z1'"),
         ("a.txt", "f5" * 61, "has 61 moves"),
         ("a.txt", "\n", "has no games"),

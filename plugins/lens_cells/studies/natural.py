@@ -1,6 +1,6 @@
 """Binding cells in text that nobody wrote for the purpose."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import lens_binding as lb
@@ -49,7 +49,9 @@ class Natural(lb.Study):
         documents = read_discourses(self.data, skip_unclear=self.skip_unclear)
         parts = lb.split([document.unit for document in documents], SHARES, self.seed)
         splits = [[documents[index] for index in part] for part in parts]
-        quiz = Quiz.of(lens, splits[-1], "direct", seed=self.seed)
+        # In prose, "is" leads to "a" or "the" more often than to an answer.
+        with_choice = [document for document in splits[-1] if len(document.facts) > 1]
+        quiz = replace(Quiz.of(lens, with_choice, "direct", seed=self.seed), forced_choice=True)
         layers = range(EMBEDDING, lens.shape.n_layers)
         train, validation, test = (Attributes.read(lens, part, layers) for part in splits)
         decoding = Decoding.run(train, validation, test, self.ranks, self.seed)
