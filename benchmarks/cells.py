@@ -19,9 +19,9 @@ from lens_cells.studies.steer import Steer
 from timing import HEADER, compare
 
 
-def refits(train, validation, ranks):
+def refits(train, validation, ranks, **options):
     def score(layer, rank):
-        fit = PLSRegression(rank).fit(train.activations[layer].double(), train.cells)
+        fit = PLSRegression(rank, **options).fit(train.activations[layer].double(), train.cells)
         predicted = fit.predict(validation.activations[layer].double())
         return r2_score(validation.cells, predicted, multioutput="raw_values")
 
@@ -83,11 +83,16 @@ def main():
         Attributes.read(lens, design.generate(n, seed), layers)
         for seed, n in enumerate((options.discourses, options.discourses // 4))
     )
-    compare(
-        f"{len(layers)} layers × {ranks} ranks | scikit-learn refits",
-        lambda: Decoders.fit(train, validation, ranks).validation.values,
-        lambda: refits(train, validation, ranks),
-    )
+    # scikit-learn iterates, and by default stops a little short of the exact components.
+    for name, stopping in {
+        "refits": {},
+        "refits to convergence": {"tol": 1e-16, "max_iter": 5000},
+    }.items():
+        compare(
+            f"{len(layers)} layers × {ranks} ranks | scikit-learn {name}",
+            lambda: Decoders.fit(train, validation, ranks).validation.values,
+            partial(refits, train, validation, ranks, **stopping),
+        )
 
     quiz, study = same_length(lens, options.cases), Steer()
     bands = [band(lens, depth, depth + study.band) for depth in study.depths]

@@ -4,6 +4,7 @@ from lens_cells.attributes import Attributes
 from lens_cells.decoding import Decoders
 from lens_cells.monitoring import Monitor
 from lens_cells.perturbation import perturb_cells
+from lens_cells.plane import Plane
 from lens_cells.quiz import Quiz
 from lens_cells.steering import Steering, fit_steering
 from lens_cells.stimuli.case import Case
@@ -12,7 +13,7 @@ from lens_cells.stimuli.files import read_discourses
 from lens_cells.stimuli.generator import Design
 from lens_cells.studies.cells import Cells
 from lens_cells.studies.heads import Heads
-from lens_cells.studies.landscape import Landscape, move_to
+from lens_cells.studies.landscape import Landscape
 from lens_cells.studies.monitor import Monitoring
 from lens_cells.studies.natural import Natural
 from lens_cells.studies.perturb import Perturb
@@ -33,12 +34,12 @@ __all__ = [
     "Monitoring",
     "Natural",
     "Perturb",
+    "Plane",
     "Quiz",
     "Steer",
     "Steering",
     "Transfer",
     "fit_steering",
-    "move_to",
     "perturb_cells",
     "read_discourses",
 ]

@@ -90,7 +90,9 @@ class Games:
 
     def legal_tokens(self) -> Bool[np.ndarray, "game 60 61"]:
         """After each move, which tokens may follow."""
-        return np.pad(bitboards.unpack(self.legal)[..., PLAYABLE], [(0, 0), (0, 0), (1, 0)])
+        legal = self.legal  # closing the centre's two gaps is far cheaper before unpacking
+        packed = (legal % 2**27) | (((legal >> 29) % 2**6) << 27) | ((legal >> 37) << 33)
+        return bitboards.unpack(packed << 1)[..., : MOVES + 1]
 
     def black_scores(self) -> Integer[np.ndarray, " game"]:
         """Black's discs at the end, with the empty squares given to the winner."""

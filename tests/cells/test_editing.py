@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import LinearRegression
 
 import lens_binding as lb
 import lens_cells
@@ -152,10 +153,12 @@ def test_the_recipes_work_as_plain_hooks(kind):
     )
     torch.testing.assert_close(ours, by_hand)
 
-    fit = lb.pls(read.activations[1], read.cells, 2)
-    move = lens_cells.move_to([(fit.subspace(subspace.site), fit.probe())], (0.5, 3), first.at())
-    moved = lens.capture(first.prompt, subspace.site, first.at(), under=move)
-    np.testing.assert_allclose(fit.probe()(moved), [(0.5, 3)] * 12, atol=1e-3)
+    plane = lens_cells.Plane.fit(lens, read, 1)
+    hooks = lens.fwd_hooks(plane.move_to((1, 2.5), first.at()), first.prompt)
+    with lens.model.hooks(fwd_hooks=hooks):
+        moved = plain.activation(lens.model, first.prompt, "blocks.2.hook_resid_pre")[tokens]
+    fit = LinearRegression().fit(read.cells, read.activations[1])
+    np.testing.assert_allclose((moved.numpy() - fit.predict([[1, 2.5]])) @ fit.coef_, 0, atol=1e-5)
 
 
 def test_attributes_that_begin_alike_are_never_asked_for():

@@ -10,29 +10,12 @@ import torch
 import xarray as xr
 
 import lens_binding as lb
-from lens_cells.attributes import Attributes, band, residual
+from lens_cells.attributes import Attributes, band
 from lens_cells.decoding import check_varied
+from lens_cells.plane import Plane
 from lens_cells.quiz import SMALLEST_MARGIN, Answers, Quiz
 from lens_cells.stimuli.discourse import INDICES, Cell, digest
 from lens_cells.studies.base import QuizStudy, check_depth
-
-Plane = tuple[lb.Subspace, lb.Probe]
-"""A subspace of rank two, and the decoder that looks only at it."""
-
-
-def move_to(
-    planes: Sequence[Plane],
-    point: Sequence[float | int],
-    at: lb.Positions,
-    strength: float | int = 1,
-) -> list[lb.Recipe]:
-    """Move tokens until each layer's decoder would read (entity, relation) as `point`."""
-    recipes = []
-    for subspace, probe in planes:
-        offset = torch.tensor(point) - probe(subspace.origin)
-        coordinates = offset @ torch.linalg.pinv(subspace.basis.T @ probe.weights)
-        recipes.append(subspace.set(coordinates, at, strength))
-    return recipes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +46,7 @@ class Landscape(QuizStudy):
         cells = sorted({*cells, *(case.cell for case in quiz.cases)})
         read = Attributes.read(lens, train, band(lens, *self.depth))
         check_varied(read)
-        fits = {layer: lb.pls(h, read.cells, 2) for layer, h in read.activations.items()}
-        planes = [(fit.subspace(residual(n), lens.name), fit.probe()) for n, fit in fits.items()]
+        planes = [Plane.fit(lens, read, layer) for layer in read.activations]
         spans = lb.Each([case.discourse.at([case.cell]) for case in quiz.cases])
         at = lb.Each([lb.At(tokens) for tokens in lens.locate(quiz.prompts, spans)])
 
@@ -73,7 +55,8 @@ class Landscape(QuizStudy):
             for index, size in zip(INDICES, np.max(cells, axis=0), strict=True)
         }
         moves = {
-            p: move_to(planes, p, at, self.strength) for p in itertools.product(*ticks.values())
+            p: [plane.move_to(p, at, self.strength) for plane in planes]
+            for p in itertools.product(*ticks.values())
         }
         controls = {
             ("random", cell): self._control(lens, quiz, moves[cell], number)
@@ -88,7 +71,7 @@ class Landscape(QuizStudy):
             cell=("case", [f"e{e} r{r}" for e, r in (case.cell for case in quiz.cases)]),
             unedited=("case", answers.probability()),
         )
-        note = f"{len(moves)} points, at layers {min(fits)} to {max(fits)}."
+        note = f"{len(moves)} points, at layers {min(read.activations)} to {max(read.activations)}."
         verdicts = self.verdicts(answers, [_own_cell_is_best(answers, cells)], note)
         able, own_cell = verdicts["claims"]
         change = (landscape - landscape.unedited).groupby("cell").mean().transpose("cell", ...)
