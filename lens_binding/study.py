@@ -35,8 +35,8 @@ class Study(ABC):
     """Seeds the stimuli, the splits, the controls and the intervals."""
 
     default_model: ClassVar[str] = "openai-community/gpt2"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """Named sets of parameters, such as "full"."""
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"full": {}}
+    """Named sets of parameters. "full" holds the sizes behind the study's recorded results."""
 
     @abstractmethod
     def run(self, lens: Any) -> Result:

@@ -1,7 +1,7 @@
 """The `circuits` study."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import lens_binding as lb
 from lens_circuits import views
@@ -36,8 +36,6 @@ class Circuits(lb.Study):
     """Send each prompt as a user's message in the model's chat template."""
     verbatim: bool = False
     """Keep the spaces between a table's prompts and answers as typed."""
-
-    presets: ClassVar[dict[str, dict[str, Any]]] = {"full": {"n": 480, "draws": 20}}
 
     def check(self) -> None:
         self.require(n=2, top=1, draws=1)

@@ -30,7 +30,6 @@ class DiscourseStudy(Design, lb.Study):
     """Leave out attributes that are missing from their text or occur twice, and do not refuse."""
 
     default_model: ClassVar[str] = SMALL_MODEL
-    presets: ClassVar[dict[str, dict[str, Any]]] = {"full": {}}
 
     def check(self) -> None:
         self.require(entities=2, relations=2, filler=0, gap=1)

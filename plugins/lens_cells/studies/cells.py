@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import pandas as pd
 import torch
@@ -33,8 +32,6 @@ class Cells(DiscourseStudy):
     """The highest rank to try."""
     spacing: tuple[float, ...] = (0.0, 1.0, 5.0, 6.0, 15.0, 16.0, 20.0, 21.0)
     """Hand-set values for indices 1, 2, …, to compare with even spacing."""
-
-    presets: ClassVar[dict[str, dict[str, Any]]] = {"full": {"n": 480, "ranks": 32}}
 
     def check(self) -> None:
         self.require(n=6, ranks=1)

@@ -1,7 +1,7 @@
 """Binding cells in text that nobody wrote for the purpose."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import lens_binding as lb
 from lens_cells import grid
@@ -33,7 +33,6 @@ class Natural(lb.Study):
     """How many subspaces each control averages."""
 
     default_model: ClassVar[str] = SMALL_MODEL
-    presets: ClassVar[dict[str, dict[str, Any]]] = {"full": {}}
 
     def check(self) -> None:
         self.require(ranks=1, draws=1)
