@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, rest = parser.parse_known_args(argv)
     if command.command == "list" and rest:
         parser.error(f"list takes no arguments, but got {' '.join(rest)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow console must not cost a finished run
+        sys.stdout.reconfigure(errors="replace")
     try:
         return _list() if command.command == "list" else _run(rest)
     except KeyboardInterrupt:

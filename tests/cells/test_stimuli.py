@@ -179,6 +179,11 @@ def test_unclear_facts_are_refused_by_row(change, message):
         read_discourses([*FACTS[:2], FACTS[2] | change])
 
 
+def test_spacing_in_one_rows_text_does_not_split_its_discourse():
+    respaced = FACTS[2] | {"text": TEXT.replace(" ", "\xa0") + " "}
+    assert read_discourses([*FACTS[:2], respaced]) == read_discourses(FACTS)
+
+
 def test_unclear_facts_can_be_skipped_unless_they_set_the_order():
     clear = {"text": TEXT, "entity": "Amy", "relation": "likes", "attribute": "Oslo"}
     unclear = FACTS[1] | {"start": None}

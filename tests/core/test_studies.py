@@ -1,5 +1,6 @@
 """The registry and the command line."""
 
+import io
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -99,6 +100,11 @@ def test_run_saves_and_prints_the_report(plugins, capsys, flags, depth):
     assert run("depth", "--model", tiny.folder("gpt2"), *flags) == 0
     report = Path(capsys.readouterr().out.rpartition("Report: ")[2].strip())
     assert lb.load(report.parent).metrics["depth"] == depth
+
+
+def test_a_console_without_unicode(plugins, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run("depth", "--model", tiny.folder("gpt2"), "--out", "résumé") == 0
 
 
 def test_an_occupied_folder_is_refused_before_the_model_loads(plugins, capsys):

@@ -1,5 +1,6 @@
 """Discourses from a table of facts, from the CBR authors' JSON Lines, or from Re-DocRED."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,8 +38,11 @@ def _facts(source: Any, skip_unclear: bool) -> Iterator[Discourse]:
     names = ("entity", "relation", "attribute")
     mentions = defaultdict(list)
     labels: dict[tuple[str, str], str] = {}
+    spellings: dict[str, str] = {}
     for where, cells in lb.read_table(source, ["text", *names], ["start", "group", "condition"]):
-        text = str(cells["text"])
+        # A stray space in one row must not split a discourse, which would change its indices.
+        typed = str(cells["text"])
+        text = spellings.setdefault(" ".join(unicodedata.normalize("NFKC", typed).split()), typed)
         entity, relation, attribute = (str(cells[name]).strip() for name in names)
         start = _whole_number(where, cells.get("start", ""))
         mentions[text].append(Mention(entity, relation, attribute, start, where))
