@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import LinearRegression
+from sklearn.linear_model import Ridge
 
 import lens_binding as lb
 import lens_cells
@@ -157,7 +157,7 @@ def test_the_recipes_work_as_plain_hooks(kind):
     hooks = lens.fwd_hooks(plane.move_to((1, 2.5), first.at()), first.prompt)
     with lens.model.hooks(fwd_hooks=hooks):
         moved = plain.activation(lens.model, first.prompt, "blocks.2.hook_resid_pre")[tokens]
-    fit = LinearRegression().fit(read.cells, read.activations[1])
+    fit = Ridge(1e-3).fit(read.cells, read.activations[1])
     np.testing.assert_allclose((moved.numpy() - fit.predict([[1, 2.5]])) @ fit.coef_, 0, atol=1e-5)
 
 
