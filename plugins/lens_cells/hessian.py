@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import lens_binding as lb
-from lens_cells.attributes import residual
+from lens_cells.attributes import at_attributes, residual
 from lens_cells.stimuli.case import Case
 from lens_cells.stimuli.discourse import Discourse, last_token, occurrences
 from lens_cells.stimuli.generator import Design
@@ -144,7 +144,7 @@ def _read(
     """Names and attributes, at unit length, by layer and by which mention of the name is read."""
     places = [
         *(lb.Each([at_names(d, m) for d in discourses]) for m in MENTIONS),
-        lb.Each([d.at() for d in discourses]),
+        at_attributes(discourses),
     ]
     reads = [lb.Recipe(residual(layer), at) for layer in layers for at in places]
     captured = iter(lens.capture([discourse.prompt for discourse in discourses], reads))
