@@ -16,6 +16,9 @@ from .geometry.directions import rotate_randomly as rotate_randomly
 from .geometry.probes import Probe as Probe
 from .geometry.probes import logistic as logistic
 from .geometry.probes import ridge as ridge
+from .geometry.role_probes import LinearProbe as LinearProbe
+from .geometry.role_probes import RoleProbe as RoleProbe
+from .geometry.role_probes import TPRProbe as TPRProbe
 from .heads import Head as Head
 from .heads import draw_attention as draw_attention
 from .heads import head_name as head_name
@@ -25,6 +28,7 @@ from .heads import random_heads as random_heads
 from .heads import read_heads as read_heads
 from .lens import Lens as Lens
 from .lens import attach as attach
+from .model.building import build_gpt2 as build_gpt2
 from .recipes.edits import Add as Add
 from .recipes.edits import Edit as Edit
 from .recipes.edits import Patch as Patch

@@ -92,7 +92,7 @@ def _run(arguments: list[str]) -> int:
     from lens_binding.lens import attach
 
     lens = attach(
-        options.model or study.default_model,
+        study.find_model(options.model or study.default_model),
         device=options.device,
         dtype=options.dtype,
         memory_gb=options.memory_gb,

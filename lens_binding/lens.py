@@ -1,7 +1,7 @@
 """The lens: a model, and everything that users and plugins ask of it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from lens_binding.errors import LensError
 from lens_binding.model import text
 from lens_binding.model.adapter import Shape
 from lens_binding.model.loading import adapt, load
+from lens_binding.model.weights import untrained
 from lens_binding.recipes.positions import At, Each, Every, Positions
 from lens_binding.recipes.recipe import Recipe, Recipes, as_list
 from lens_binding.recipes.site import Site
@@ -161,6 +162,16 @@ class Lens:
         scores = self.score(prompts, metric=lambda logits, examples: logits, under=under)
         return torch.from_numpy(scores.values)
 
+    def unembed(self, residuals: Tensor) -> Tensor:
+        """The logits that the model's last norm and unembedding make of these residual vectors."""
+        if residuals.shape[-1] != self.shape.d_model:
+            raise LensError(f"Give vectors of this model's width, {self.shape.d_model}.")
+        with self._engine("Unembedding", 1) as engine:
+            adapter, rows = engine.adapter, residuals.reshape(1, -1, self.shape.d_model)
+            parts = rows.split(engine.budget.rows_of_logits(), dim=1)
+            logits = [adapter.logits(p.to(adapter.device, adapter.dtype)).cpu() for p in parts]
+        return torch.cat(logits, dim=1).reshape(*residuals.shape[:-1], -1)
+
     def score(
         self,
         prompts: Prompts,
@@ -279,6 +290,11 @@ class Lens:
         """The recipes as hooks for `model.run_with_hooks(prompts, ...)` or `model.hooks(...)`."""
         adapter, tokenised = adapt(self.model), self.tokenise(prompts)
         return fwd_hooks(adapter, tokenised, place_edits(adapter, recipes, tokenised))
+
+    def untrained(self, seed: int = 0) -> AbstractContextManager[None]:
+        """A control: inside `with lens.untrained():` the model has fresh random weights."""
+        self.provenance()  # checks the shortcuts on the real weights, since the verdict is kept
+        return untrained(adapt(self.model), seed)
 
     # Studies.
 

@@ -42,7 +42,7 @@ def encode(value: Any, tensors: dict[str, np.ndarray]) -> Any:
     if isinstance(value, np.ndarray):
         return _encode_array(value, tensors)
     if _tag(type(value)) in _classes:
-        names = [field.name for field in dataclasses.fields(value) if field.init]
+        names = [field.name for field in dataclasses.fields(value)]
         fields = {name: encode(getattr(value, name), tensors) for name in names}
         return {"type": _tag(type(value)), "fields": fields}
 
@@ -79,7 +79,16 @@ def decode(node: Any, tensors: Mapping[str, np.ndarray]) -> Any:
             return torch.tensor(decode(node["array"], tensors), dtype=getattr(torch, node["dtype"]))
         case tag:
             fields = {name: decode(item, tensors) for name, item in node["fields"].items()}
-            return _class_for(tag)(**fields)
+            return _rebuilt(_class_for(tag), fields)
+
+
+def _rebuilt(cls: type, fields: dict[str, Any]) -> Any:
+    """Fields that the constructor does not take, such as a probe's fitted ones, are set after."""
+    late = {field.name for field in dataclasses.fields(cls) if not field.init} & set(fields)
+    value = cls(**{name: item for name, item in fields.items() if name not in late})
+    for name in late:
+        object.__setattr__(value, name, fields[name])
+    return value
 
 
 def _encode_array(array: np.ndarray, tensors: dict[str, np.ndarray]) -> dict[str, Any]:

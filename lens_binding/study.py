@@ -42,6 +42,11 @@ class Study(ABC):
     def run(self, lens: Any) -> Result:
         """Do the study. The lens adds its name, parameters and provenance to the result."""
 
+    @staticmethod
+    def find_model(name: str) -> Any:
+        """What `lb.attach` is given for `--model`. A study may know names and files of its own."""
+        return name
+
     def check(self) -> None:  # noqa: B027  (optional, so not abstract)
         """Raise a LensError for bad parameters or data. It is called before the model loads."""
 

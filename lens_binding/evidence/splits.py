@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from jaxtyping import Int
 
 from lens_binding.errors import LensError
@@ -12,6 +13,7 @@ from lens_binding.errors import LensError
 def unit_indices(units: Iterable[Any]) -> Int[np.ndarray, " example"]:
     """Number the distinct units in order of appearance."""
     seen: dict[Any, int] = {}
+    units = np.asarray(units) if isinstance(units, xr.DataArray) else units
     labels = units.tolist() if hasattr(units, "tolist") else units
     return np.array([seen.setdefault(unit, len(seen)) for unit in labels], dtype=np.int64)
 

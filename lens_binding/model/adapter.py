@@ -170,6 +170,9 @@ class Adapter(ABC):
 
     # State.
 
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return dict(nn.ModuleList(self._roots()).named_parameters())
+
     def settings(self) -> tuple[Any, ...]:
         """What can change the model's code path after its shortcuts have been checked."""
         flags = [getattr(self.model.cfg, flag, None) for flag in sorted(set(GATES.values()))]
@@ -191,9 +194,9 @@ class Adapter(ABC):
     @contextmanager
     def differentiating(self) -> Iterator[None]:
         """Record gradients, for everything but the weights."""
-        trainable = nn.ModuleList(self._roots()).parameters()
+        trainable = [weights for weights in self.parameters().values() if weights.requires_grad]
         with ExitStack() as stack, torch.enable_grad():
-            for weights in [weights for weights in trainable if weights.requires_grad]:
+            for weights in trainable:
                 stack.callback(weights.requires_grad_, True)
                 weights.requires_grad_(False)
             yield

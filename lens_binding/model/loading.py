@@ -1,7 +1,8 @@
 """From whatever the user hands to `attach` to a model and its adapter."""
 
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -35,16 +36,22 @@ def load(
     if device is not None:
         _check_device(device)
     if isinstance(source, str | os.PathLike):
-        with ExitStack() as stack:
-            if not progress and logging.is_progress_bar_enabled():
-                logging.disable_progress_bar()
-                stack.callback(logging.enable_progress_bar)
+        with nullcontext() if progress else no_progress_bars():
             source, device, dtype = _boot(os.fspath(source), device, dtype), None, None
     _check_is_decoder(source)
     for target in (device, dtype):
         if target is not None:
             source.to(target, print_details=False)
     return source
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    with ExitStack() as stack:
+        if logging.is_progress_bar_enabled():
+            logging.disable_progress_bar()
+            stack.callback(logging.enable_progress_bar)
+        yield
 
 
 def adapt(model: Any) -> Adapter:

@@ -19,6 +19,7 @@ from lens_cells.studies.natural import Natural
 from lens_cells.studies.perturb import Perturb
 from lens_cells.studies.steer import Steer
 from lens_cells.studies.transfer import Transfer
+from lens_cells.studies.trilinear import Trilinear
 
 __all__ = [
     "Attributes",
@@ -39,6 +40,7 @@ __all__ = [
     "Steer",
     "Steering",
     "Transfer",
+    "Trilinear",
     "fit_steering",
     "perturb_cells",
     "read_discourses",

@@ -41,6 +41,10 @@ def unpack(boards: Boards) -> Bool[np.ndarray, "*board 64"]:
     return np.unpackbits(octets, axis=-1, bitorder="little").view(bool)
 
 
+def pack(squares: Bool[np.ndarray, "*board 64"]) -> Boards:
+    return np.packbits(squares, axis=-1, bitorder="little").view("<u8")[..., 0]
+
+
 def _runs(start: Boards, other: Boards) -> Iterator[tuple[Boards, Boards]]:
     """In each direction: the unbroken line of `other` beside `start`, and it moved on by one."""
     shifts: tuple[Callable[..., np.ndarray], ...] = (np.left_shift, np.right_shift)

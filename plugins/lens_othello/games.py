@@ -80,6 +80,11 @@ class Games:
     def played(self) -> Bool[np.ndarray, "game 60"]:
         return self.squares != ENDED
 
+    def transcripts(self) -> list[str]:
+        """As players write them. Copies of one game have the same one, and count as one unit."""
+        names = np.array([*map(square_name, range(64)), ""])
+        return ["".join(moves) for moves in names[self.squares].tolist()]
+
     def tokens(self) -> Integer[np.ndarray, "game 60"]:
         return (1 + np.searchsorted(PLAYABLE, self.squares)) * self.played
 

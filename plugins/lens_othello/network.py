@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import einops
 import safetensors.torch
@@ -21,7 +22,7 @@ Weights = dict[str, Tensor]
 @dataclass(frozen=True, kw_only=True)
 class Network:
     layers: int = 6
-    width: int = 128
+    width: int = 192
     heads: int = 8
     mlp: int = 384
     """The MLP's hidden width."""
@@ -78,9 +79,8 @@ class Network:
             h = h + linear(f"{block}.mlp.c_proj", hidden)
         return F.linear(norm("transformer.ln_f", h), weights["lm_head.weight"])
 
-    def export(self, weights: Weights, folder: Path) -> None:
-        """A folder that `lb.attach` loads. Its prompts are lists of tokens."""
-        config = {
+    def config(self) -> dict[str, Any]:
+        return {
             "model_type": "gpt2",
             "architectures": ["GPT2LMHeadModel"],
             "vocab_size": VOCABULARY,
@@ -94,6 +94,9 @@ class Network:
             **dict.fromkeys(("bos_token_id", "eos_token_id"), 0),
             **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
         }
-        (folder / "config.json").write_text(json.dumps(config, indent=1))
+
+    def export(self, weights: Weights, folder: Path) -> None:
+        """A folder that `lb.attach` loads. Its prompts are lists of tokens."""
+        (folder / "config.json").write_text(json.dumps(self.config(), indent=1))
         plain = {name: tensor.detach().cpu() for name, tensor in weights.items()}
         safetensors.torch.save_file(plain, folder / "model.safetensors", {"format": "pt"})

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +40,17 @@ def read_games(path: str | os.PathLike) -> Games:
         raise lb.LensError(f"{path} has no games. Add some, written as f5d6c3…")
     names, squares = zip(*records, strict=True)
     return Games.replay(squares, names)
+
+
+def as_games(data: Games | str | os.PathLike | Sequence[str]) -> Games:
+    """From a file's path, or a list of transcripts."""
+    if isinstance(data, str | os.PathLike):
+        return read_games(data)
+    if not len(data) or not (isinstance(data, Games) or all(isinstance(t, str) for t in data)):
+        raise lb.LensError("Give games as a file, as Games, or as a list of texts like 'f5d6c3'.")
+    if isinstance(data, Games):
+        return data
+    return Games.replay([_record(f"game {n}", text)[1] for n, text in enumerate(data, 1)])
 
 
 def _pgn(text: str, file: str) -> Iterator[Record]:

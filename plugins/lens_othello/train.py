@@ -32,7 +32,7 @@ class Training(Network):
 
     out: Path
     """The folder for the model and its checkpoint."""
-    steps: int = 40_000
+    steps: int = 12_000
     batch: int = 48
     """Games a step. No game is used twice."""
     matrix_rate: float = 0.012

@@ -82,6 +82,15 @@ def test_a_perfect_score_is_not_supported_where_position_gives_it_away(lens, pla
     assert verdicts(result) == ["not supported"] * 2
 
 
+def test_unseen_cells_are_named_only_where_they_are_planted(lens, plant, monkeypatch):
+    sizes = {"n": 48, "ranks": (2, 3), "steps": 60}
+    result = lens.run("cells.trilinear", **sizes)
+    assert verdicts(result)[0] == "supported"
+    assert result.metrics["additive_accuracy"] > 0.5 > 0.1 > result.metrics["free_accuracy"]
+    monkeypatch.undo()
+    assert verdicts(lens.run("cells.trilinear", **sizes))[0] == "not supported"
+
+
 def test_the_test_split_chooses_nothing(lens):
     discourses = Design(variant="interleaved").generate(36)
     held_out = lb.split([d.unit for d in discourses], (21, 6, 9))[2]

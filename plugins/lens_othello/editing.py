@@ -1,0 +1,66 @@
+"""Recipes that write a change of the board into the model, by way of a probe at each layer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+import lens_binding as lb
+from lens_othello.cases import Cases
+from lens_othello.probing import CLASSES, SQUARES, square_directions
+from lens_othello.states import residual
+
+Table = Float[Tensor, "64 3 3 width"]
+"""What to add, for each square, to turn each class into each other."""
+
+
+def towards_target(probe: lb.RoleProbe) -> Table:
+    """The paper's linear edit: the target class's own direction, whatever was there before."""
+    unit = F.normalize(square_directions(probe), dim=0).permute(1, 2, 0)
+    return unit[:, None].expand(-1, CLASSES, -1, -1)
+
+
+def rebinding(probe: lb.TPRProbe) -> Table:
+    """The paper's TPR edit: the shortest step that adds r (f′ − f)ᵀ to the binding matrix."""
+    [roles], [fillers] = probe.roles_, probe.fillers_
+    writer = torch.linalg.pinv(probe.reader_.flatten(1), rtol=1e-5)
+    bound = torch.einsum("sr,cf->scrf", roles, fillers).flatten(2)
+    return _differences(bound @ writer)
+
+
+def solving(probe: lb.RoleProbe) -> Table:
+    """The same idea with no factors: the shortest step that changes only this square's logits."""
+    writer = torch.linalg.pinv(square_directions(probe).flatten(1), rtol=1e-5)
+    return _differences(writer.view(SQUARES, CLASSES, -1))
+
+
+@lb.storable
+@dataclass(frozen=True, eq=False)
+class BoardEditor(lb.Saved):
+    tables: Mapping[int, Tensor]
+    """A `Table` for each layer."""
+    spreads: Mapping[int, float]
+    """Each layer's typical distance from its mean activation: the length of a step of scale 1."""
+
+    def steps(self, cases: Cases, emphasis: Any = None) -> Float[Tensor, "layer case width"]:
+        """`emphasis` has a weight for each of a case's squares. By default they are equal."""
+        shares = torch.ones(1) if emphasis is None else torch.as_tensor(emphasis).float()
+        cells = cases.squares, cases.sources, cases.targets
+        sums = {n: (table[cells] * shares[:, None]).sum(1) for n, table in self.tables.items()}
+        return torch.stack([self.spreads[n] * F.normalize(step, dim=1) for n, step in sums.items()])
+
+    def recipes(self, steps: Tensor, scale: float | int, first_layer: int = 0) -> list[lb.Recipe]:
+        """Add the steps at each case's last move, in every layer from the first."""
+        return [
+            lb.Recipe(residual(layer), lb.Last(), lb.Add(step, scale))
+            for layer, step in zip(self.tables, steps, strict=True)
+            if layer >= first_layer
+        ]
+
+
+def _differences(vectors: Float[Tensor, "64 3 width"]) -> Table:
+    return vectors[:, None, :] - vectors[:, :, None]
