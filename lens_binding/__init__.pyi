@@ -1,11 +1,15 @@
+from .corpus import ordinary_text as ordinary_text
+from .corpus import read_corpus as read_corpus
 from .errors import LensError as LensError
 from .errors import unknown as unknown
 from .evidence.claims import Claim as Claim
 from .evidence.claims import Evidence as Evidence
 from .evidence.claims import Published as Published
 from .evidence.claims import judge as judge
+from .evidence.paired import paired_tests as paired_tests
 from .evidence.permutation import PermutationTest as PermutationTest
 from .evidence.permutation import permutation_test as permutation_test
+from .evidence.permutation import rsa_test as rsa_test
 from .evidence.splits import split as split
 from .geometry.components import Components as Components
 from .geometry.components import ica as ica
@@ -19,6 +23,12 @@ from .geometry.probes import ridge as ridge
 from .geometry.role_probes import LinearProbe as LinearProbe
 from .geometry.role_probes import RoleProbe as RoleProbe
 from .geometry.role_probes import TPRProbe as TPRProbe
+from .geometry.similarity import Canonical as Canonical
+from .geometry.similarity import cca as cca
+from .geometry.similarity import cka as cka
+from .geometry.similarity import cosine_distances as cosine_distances
+from .geometry.similarity import rsa as rsa
+from .geometry.similarity import rsa_ceiling as rsa_ceiling
 from .heads import Head as Head
 from .heads import draw_attention as draw_attention
 from .heads import head_name as head_name
@@ -58,6 +68,7 @@ from .results.result import load as load
 from .serialise import storable as storable
 from .stimuli.pairs import Pairs as Pairs
 from .stimuli.prompt import Prompt as Prompt
+from .stimuli.spacing import spaced_answer as spaced_answer
 from .stimuli.table import has_column as has_column
 from .stimuli.table import read_table as read_table
 from .study import Data as Data

@@ -86,9 +86,12 @@ class Lens:
 
     # Text.
 
-    def tokenise(self, prompts: Prompts) -> list[Prompt]:
-        """The prompts as the model will see them. Any call accepts these in place of text."""
-        return text.tokenise(self.model, prompts)
+    def tokenise(self, prompts: Prompts, rows: Sequence[str] = ()) -> list[Prompt]:
+        """The prompts as the model will see them. Any call accepts these in place of text.
+
+        `rows` are what error messages call them.
+        """
+        return text.tokenise(self.model, prompts, rows)
 
     def tokens(self, prompt: Any) -> list[str]:
         """One prompt's tokens as text, at the indices that positions refer to."""

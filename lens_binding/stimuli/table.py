@@ -95,15 +95,19 @@ def _is_empty(cell: Any) -> bool:
     return cell == "" if isinstance(cell, str) else pd.api.types.is_scalar(cell) and pd.isna(cell)
 
 
-def _read_file(path: Path, required: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise LensError(f"{path} is over the limit of {MAX_FILE_BYTES // 10**6} MB. Split it.")
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise LensError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeError as error:
         raise LensError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or JSON.") from error
+
+
+def _read_file(path: Path, required: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    text = read_text(path)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip()[:2] in ('{"', "[{"):
         return _json_rows(text, path.name)
     return _delimited_rows(text, path.name, required)

@@ -1,4 +1,4 @@
-"""The studies find boards that are planted in a random model, or learnt by ours, and none in noise."""
+"""The studies find boards that are planted, or that our model learnt, and none in noise."""
 
 import functools
 from contextlib import contextmanager

@@ -1,0 +1,1 @@
+"""Eighteen kinds of reasoning, each in six forms. All the wording is model-written."""

@@ -1,0 +1,60 @@
+"""A vector for each text: from the model, and from what needs no model."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+import lens_binding as lb
+
+Pooling = Literal["last", "mean"]
+Vectors = Float[np.ndarray, "text width"]
+
+POOLED_AT_ONCE = 128  # texts, whose every token is held at every layer
+NGRAMS = 3000
+
+
+def residual(layer: int) -> lb.Site:
+    return lb.Site("resid_post", layer)
+
+
+def spaced_layers(lens: lb.Lens, count: int) -> list[int]:
+    """The middles of so many equal bands of the model's depth."""
+    return sorted({int((band + 0.5) * lens.shape.n_layers / count) for band in range(count)})
+
+
+def read(
+    lens: lb.Lens, prompts: Sequence[lb.Prompt], layers: Iterable[int], pooling: Pooling = "last"
+) -> dict[int, np.ndarray]:
+    """One pass serves every layer."""
+    sites = {layer: residual(layer) for layer in layers}
+    return dict(zip(sites, _pooled(lens, prompts, list(sites.values()), pooling), strict=True))
+
+
+def mean_embeddings(lens: lb.Lens, prompts: Sequence[lb.Prompt]) -> Vectors:
+    return _pooled(lens, prompts, [lb.Site("resid_pre", 0)], "mean")[0]
+
+
+def character_ngrams(texts: Iterable[str]) -> Vectors:
+    counter = TfidfVectorizer(analyzer="char", ngram_range=(1, 4), max_features=NGRAMS)
+    return counter.fit_transform(texts).astype(np.float32).toarray()
+
+
+def _pooled(
+    lens: lb.Lens, prompts: Sequence[lb.Prompt], sites: list[lb.Site], pooling: Pooling
+) -> list[np.ndarray]:
+    if pooling == "last":
+        return [values.float().numpy() for values in lens.capture(prompts, sites, lb.Last())]
+    means = torch.empty(len(sites), len(prompts), lens.shape.d_model)
+    for rows in torch.tensor([len(p) for p in prompts]).argsort().split(POOLED_AT_ONCE):
+        part = [prompts[row] for row in rows]
+        for site, values in enumerate(lens.capture(part, sites)):
+            # The first token's activation is a huge outlier, and the same whatever follows.
+            texts = values.split([len(prompt) for prompt in part])
+            means[site, rows] = torch.stack(
+                [text[len(text) > 1 :].mean(0) for text in texts]
+            ).float()
+    return list(means.numpy())
