@@ -81,6 +81,10 @@ class Lens:
     def name(self) -> str:
         return self.model.cfg.model_name
 
+    @property
+    def device(self) -> str:
+        return str(adapt(self.model).device)
+
     def __repr__(self) -> str:
         return f"Lens({self.name!r}, {self.shape})"
 
@@ -312,6 +316,7 @@ class Lens:
             adapter, checked = engine.adapter, self._shortcuts(engine.adapter)
         return {
             **adapter.describe(),
+            **getattr(self.model, "built_from", {}),
             "dtype": str(adapter.dtype).removeprefix("torch."),
             "device": str(adapter.device),
             "shortcuts": sorted(map(str, checked.kept)),

@@ -103,9 +103,10 @@ class RoleProbe(BaseEstimator, Saved, ABC):
         parts = [part.requires_grad_() for part in (read, *embeddings)]
         adam = torch.optim.Adam([read], lr=self.rate, betas=(0.9, 0.98))
         adam.add_param_group({"params": embeddings, "lr": EMBEDDING_PACE * self.rate})
-        schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda step: 1 - step / self.steps)
+        steps = max(self.steps, pieces)  # every example has its turn
+        schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda step: 1 - step / steps)
         with torch.enable_grad():
-            for step in range(self.steps):
+            for step in range(steps):
                 x, y = batches[step % pieces]
                 weights = self._compose(*parts).reshape(x.shape[1], -1, n_classes).permute(2, 1, 0)
                 logits = weights.detach() @ x.T
@@ -129,7 +130,10 @@ class RoleProbe(BaseEstimator, Saved, ABC):
 
     def score(self, activations: Any, labels: Any) -> float:
         """The share of all the roles of all the examples that it gets right."""
-        return float((self.predict(activations) == torch.as_tensor(labels)).double().mean())
+        predicted, y = self.predict(activations), torch.as_tensor(labels).cpu()
+        if y.shape != predicted.shape:
+            raise LensError(f"Give labels of the shape {tuple(predicted.shape)}, as when fitting.")
+        return float((predicted == y).double().mean())
 
     @property
     def n_parameters(self) -> int:

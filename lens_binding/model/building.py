@@ -14,9 +14,17 @@ from lens_binding.model.loading import load, no_progress_bars
 
 
 def build_gpt2(
-    name: str, config: Mapping[str, Any], weights: Mapping[str, Tensor], *, hooked: bool = False
+    name: str,
+    config: Mapping[str, Any],
+    weights: Mapping[str, Tensor],
+    *,
+    hooked: bool = False,
+    provenance: Mapping[str, str] | None = None,
 ) -> Any:
-    """A TransformerBridge, or a HookedTransformer, from Hugging Face's config and weight names."""
+    """A TransformerBridge, or a HookedTransformer, from Hugging Face's config and weight names.
+
+    `provenance` goes into that of every result, such as a `revision`.
+    """
     with torch.random.fork_rng(devices=[]):
         network = GPT2LMHeadModel(GPT2Config(**config))
         try:
@@ -26,7 +34,9 @@ def build_gpt2(
             raise LensError(
                 f"The weights of {name} are no GPT-2 ({first_line(RuntimeError(detail))})."
             ) from error
-        return (_hooked if hooked else _bridge)(name, network)
+        model = (_hooked if hooked else _bridge)(name, network)
+    model.built_from = dict(provenance or {})
+    return model
 
 
 def _bridge(name: str, network: Any) -> Any:

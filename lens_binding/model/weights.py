@@ -24,7 +24,7 @@ def restoring(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
 
 @contextmanager
 def untrained(adapter: Adapter, seed: int) -> Iterator[None]:
-    """Small normal matrices, gains of one and biases of zero, as at the start of training."""
+    """Small normal matrices, norm weights of one and biases of zero, as training begins."""
     named, generator = adapter.parameters(), torch.Generator().manual_seed(seed)
     with restoring(named.values()):
         for name, parameter in named.items():

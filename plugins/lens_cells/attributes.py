@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 import lens_binding as lb
@@ -55,6 +55,11 @@ class Attributes:
             [discourse.unit for discourse in discourses for _ in discourse.facts],
             {layer: values.float() for layer, values in zip(layers, captured, strict=True)},
         )
+
+    def among(self, chosen: Bool[Tensor, " token"]) -> "Attributes":
+        units = [unit for unit, kept in zip(self.units, chosen, strict=True) if kept]
+        activations = {layer: x[chosen] for layer, x in self.activations.items()}
+        return Attributes(self.cells[chosen], self.places[chosen.numpy()], units, activations)
 
     def permuted(self, seed: int) -> "Attributes":
         """A control: the same tokens with their cells shuffled."""

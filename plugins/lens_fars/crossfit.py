@@ -1,9 +1,10 @@
 """Scores for texts whose form and instance the subspace and the probe have never seen."""
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations, combinations_with_replacement, product
+from itertools import combinations, product
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 import lens_binding as lb
@@ -72,16 +73,19 @@ def form_accuracy(x: Vectors, texts: Texts, find: Finder | None) -> Float[np.nda
     right = np.zeros(len(texts))
     for fold, group in product(range(FOLDS), repeat=2):
         fit, new = texts.folds != fold, texts.concepts % FOLDS == group
-        z, train, test = project(x, texts, fit, find), fit & ~new, ~fit & new
+        z, train, test = project(x, texts, fit & ~new, find), fit & ~new, ~fit & new
         right[test] = classify(z[train], texts.forms[train], z[test]) == texts.forms[test]
     return right
 
 
 def held_out_pairs(texts: Texts) -> Iterator[tuple[Rows, Rows, Rows]]:
-    """The rows to fit, and two sets to compare: of different folds, and both new to the fit."""
+    """The rows to fit, and two sets to compare: of different folds, and both new to the fit.
+
+    Two forms are held out even to compare one with itself, or those distances would be less noisy.
+    """
     folds, forms = texts.folds, texts.forms
     for one, other in combinations(range(FOLDS), 2):
-        for pair in combinations_with_replacement(np.unique(forms), 2):
+        for pair in combinations(np.unique(forms), 2):
             inside = (forms == pair[0]) | (forms == pair[1])
             fit = (folds != one) & (folds != other) & ~inside
             yield fit, inside & (folds == one), inside & (folds == other)
@@ -115,6 +119,12 @@ def checked_rank(texts: Texts, rank: int | None) -> int:
             raise lb.LensError(
                 f"Holding some out needs {FOLDS} or more {what}, not {count}. Add more."
             )
+    spread = pd.Series(texts.folds).groupby(texts.table.form.to_numpy()).nunique()
+    if spread.min() < 2:
+        raise lb.LensError(
+            f"Every text of the form {spread.idxmin()!r} falls in one fold. Give it more "
+            "instances, and number a problem alike in all its forms."
+        )
     most = min(len(np.unique(texts.concepts[fit])) for fit, *_ in held_out_pairs(texts)) - 1
     if most < 1:
         raise lb.LensError(

@@ -10,21 +10,22 @@ from torch import Tensor
 
 import lens_binding as lb
 from lens_fars.subspaces import FARS, RANDOM, VARIANCE, Finder
-from lens_fars.targets import Targets, as_long_as, divergence
+from lens_fars.targets import NO_EDIT, Targets, as_long_as, divergence, lead
 
 FULL, BYSTANDER = "full replacement", "a third concept"
 MATCHED = {f"{name}, as long as FARS": name for name in (VARIANCE, RANDOM)}
-EDITS = (FARS, VARIANCE, RANDOM, FULL, *MATCHED)
+SUBSPACES = (FARS, VARIANCE, RANDOM)
+RIVALS = (VARIANCE, RANDOM, FULL, *MATCHED)
 
 
 def patches(
     targets: Targets, layer: int, donors: np.ndarray, finders: Mapping[str, Finder]
 ) -> dict[str, np.ndarray]:
-    """The step of each of `EDITS`. `donors` is (donor, target), of indices among the targets."""
+    """Each edit's step. `donors` is (donor, target), of indices among the targets."""
     gaps = targets.own(layer)[donors] - targets.own(layer)
-    steps = {name: targets.projector(layer, finders[name])(gaps) for name in EDITS[:3]}
+    steps = {name: targets.projector(layer, finders[name])(gaps) for name in SUBSPACES}
     matched = {name: as_long_as(steps[rival], steps[FARS]) for name, rival in MATCHED.items()}
-    return steps | {FULL: gaps} | matched
+    return steps | {FULL: gaps} | matched | {NO_EDIT: 0 * gaps}
 
 
 def across_forms(
@@ -72,16 +73,15 @@ def across_concepts(
 
     If the output follows, it nears the output for the donor's problem in the target's own form.
     """
-    donors, aims, bystanders = _other_concepts(targets, answers.numpy(), seed)
+    numeric = np.array([lens.decode([token]).strip().isdigit() for token in answers.tolist()])
+    donors, aims, bystanders = _other_concepts(targets, numeric, seed)
 
-    def gain(log_p: Tensor, examples: Tensor) -> Tensor:
-        both = torch.stack([answers[aims[examples]], answers[examples]], 1).to(log_p.device)
-        return -log_p.gather(1, both).diff()[:, 0]
+    choices = torch.stack([answers[aims], answers], 1)
 
     def outputs(logits: Tensor, examples: Tensor) -> Tensor:
         log_p, rows = logits.log_softmax(-1), examples.cpu()
         own, aimed = (divergence(targets.log_p[r], log_p) for r in (rows, aims[rows]))
-        return torch.column_stack([gain(log_p, rows), aimed < own, own])
+        return torch.column_stack([lead(log_p, choices[rows]), aimed < own, own])
 
     def steps_at(layer: int) -> dict[str, np.ndarray]:
         both = patches(targets, layer, torch.stack([donors, bystanders]).numpy(), finders)
@@ -91,27 +91,31 @@ def across_concepts(
     values = targets.scan(lens, {n: steps_at(n) for n in targets.activations}, outputs).isel(
         donor=0
     )
-    before = xr.DataArray(gain(targets.log_p, torch.arange(len(aims))), dims="target")
-    scores = {"gain": values[..., 0] - before, "follows": values[..., 1], "kl": values[..., 2]}
+    gain = values[..., 0] - values[..., 0].sel(edit=NO_EDIT, drop=True)
+    scores = {"gain": gain, "follows": values[..., 1], "kl": values[..., 2]}
     found = xr.Dataset(scores, {"concept": ("target", targets.labels.concepts)})
     return found.isel(target=(donors >= 0).numpy())
 
 
-def _other_concepts(targets: Targets, answers: np.ndarray, seed: int) -> Sequence[Tensor]:
-    """For each target: a donor, its problem in the target's form, and a third concept's text."""
+def _other_concepts(targets: Targets, numeric: np.ndarray, seed: int) -> Sequence[Tensor]:
+    """For each target: a donor, its problem in the target's form, and a third concept's text.
+
+    The third has the donor's kind of answer, or "a digit is due" would pass for a concept.
+    """
     labels, random = targets.labels, np.random.default_rng(seed)
     chosen = np.full((3, len(labels)), -1)
     for target, (concept, form) in enumerate(zip(labels.concepts, labels.forms, strict=True)):
         aims = labels.find(labels.concepts, np.full(len(labels), form), labels.instances)
         usable = (labels.concepts != concept) & (labels.forms != form) & (aims >= 0)
-        usable &= answers[aims] != answers[target]
         candidates = random.permutation(np.flatnonzero(usable))
-        others = candidates[labels.concepts[candidates] != labels.concepts[candidates[:1]]]
+        first = candidates[:1]
+        alike = numeric[aims[candidates]] == numeric[aims[first]]
+        others = candidates[alike & (labels.concepts[candidates] != labels.concepts[first])]
         if len(others):
             chosen[:, target] = candidates[0], aims[candidates[0]], others[0]
     if (chosen < 0).all():
         raise lb.LensError(
-            "No text has two other concepts with another answer to swap in. Add concepts, and "
+            "No text has two other concepts to swap in. Add concepts, and "
             "state each instance in several forms."
         )
     return torch.from_numpy(chosen).unbind()

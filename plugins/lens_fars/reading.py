@@ -52,9 +52,11 @@ def _pooled(
     for rows in torch.tensor([len(p) for p in prompts]).argsort().split(POOLED_AT_ONCE):
         part = [prompts[row] for row in rows]
         for site, values in enumerate(lens.capture(part, sites)):
-            # The first token's activation is a huge outlier, and the same whatever follows.
-            texts = values.split([len(prompt) for prompt in part])
-            means[site, rows] = torch.stack(
-                [text[len(text) > 1 :].mean(0) for text in texts]
-            ).float()
+            texts = values.float().split([len(prompt) for prompt in part])
+            means[site, rows] = torch.stack(list(map(_mean_after_first, texts)))
     return list(means.numpy())
+
+
+def _mean_after_first(tokens: Float[torch.Tensor, "token width"]) -> Float[torch.Tensor, " width"]:
+    """The first token's activation is a huge outlier, and the same whatever follows."""
+    return tokens[1:].mean(0) if len(tokens) > 1 else tokens[0]

@@ -46,11 +46,8 @@ class Templates:
         for fit, one, other in held_out_pairs(self.texts):
             z = project(x, self.texts, fit, find)
             (rows, a, m), (columns, b, n) = (self._directions(z, side) for side in (one, other))
-            # Of two forms, only the pairs across them: each form alone has a turn of its own.
-            alone = len({*self.forms[rows], *self.forms[columns]}) == 1
-            wanted = (self.forms[rows, None] != self.forms[columns]) | alone
-            sums[np.ix_(rows, columns)] += a @ b.T * wanted
-            counts[np.ix_(rows, columns)] += np.outer(m, n) * wanted
+            sums[np.ix_(rows, columns)] += a @ b.T
+            counts[np.ix_(rows, columns)] += np.outer(m, n)
         sums, counts = sums + sums.T, counts + counts.T
         typical = np.full_like(
             sums, sums.sum() / counts.sum()

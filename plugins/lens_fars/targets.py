@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,11 @@ from lens_fars.reading import Vectors, read, residual
 from lens_fars.subspaces import Finder
 from lens_fars.texts import Texts
 
-Steps = Float[np.ndarray, "*donor target width"]
+NO_EDIT = "no edit"
+CACHED_ROWS = 8  # of logits: so many stay in a CPU's cache while they are scored
+
+Steps = Float[np.ndarray, "..."]
+"""(…, target, width)"""
 
 
 @dataclass(frozen=True)
@@ -68,14 +73,19 @@ class Targets:
         metric: Callable[[Tensor, Tensor], Tensor],
     ) -> xr.DataArray:
         """Add each layer's each (donor, target, width) steps at the last token, one at a time."""
-        variants = [
-            lb.Recipe(residual(layer), lb.Last(), lb.Add(step))
+
+        def in_pieces(logits: Tensor, examples: Tensor) -> Tensor:
+            size = CACHED_ROWS if logits.is_cpu else len(logits)
+            return torch.cat(list(map(metric, logits.split(size), examples.split(size))))
+
+        variants: list[Any] = [
+            lb.Recipe(residual(layer), lb.Last(), lb.Add(step)) if step.any() else []
             for layer, edits in steps.items()
             for by_donor in edits.values()
             for step in by_donor
         ]
         prompts, edits = [self.prompts[row] for row in self.rows], list(next(iter(steps.values())))
-        values = lens.scan(prompts, variants, metric=metric).values
+        values = lens.scan(prompts, variants, metric=in_pieces).values
         shaped = values.reshape(len(prompts), len(steps), len(edits), -1, values.shape[-1])
         axes = ("target", "layer", "edit", "donor", "value")
         return xr.DataArray(shaped, {"layer": list(steps), "edit": edits}, axes)
@@ -84,7 +94,13 @@ class Targets:
 def divergence(expected: Float[Tensor, "row vocab"], log_p: Float[Tensor, "row vocab"]) -> Tensor:
     """KL(expected ‖ p), from log-probabilities."""
     expected = expected.to(log_p.device)
-    return torch.einsum("rv,rv->r", expected.exp(), expected - log_p)
+    return (expected - log_p).mul_(expected.exp()).sum(1)
+
+
+def lead(logits: Float[Tensor, "row vocab"], pairs: Int[Tensor, "row 2"]) -> Float[Tensor, " row"]:
+    """How far each row's first token is ahead of its second."""
+    first, second = logits.gather(1, pairs.to(logits.device)).unbind(1)
+    return first - second
 
 
 def as_long_as(steps: Steps, real: Steps) -> Steps:

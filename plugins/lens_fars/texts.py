@@ -43,12 +43,13 @@ class Texts:
             typed = table[name].str.strip()
             table[name] = typed.groupby(typed.str.casefold()).transform("first")
         _check(table)
-        (concepts, concept_names), (forms, form_names) = map(
-            pd.factorize, (table.concept, table.form)
-        )
-        instances = table.groupby("concept").instance.transform(
-            lambda names: pd.factorize(names)[0]
-        )
+        # Sorted, so that the order of a file's rows changes no result; "10" comes after "9".
+        order = table.assign(digits=table.instance.str.len())
+        order = order.sort_values(["concept", "digits", "instance", "form"]).index
+        table = table.loc[order].reset_index(drop=True)
+        concepts, concept_names = pd.factorize(table.concept, sort=True)
+        forms, form_names = pd.factorize(table.form, sort=True)
+        instances = table.groupby("concept").instance.transform(lambda n: pd.factorize(n)[0])
         labels = concepts, forms, instances.to_numpy(int)
         return cls(table, *labels, list(concept_names), list(form_names))
 
@@ -90,8 +91,8 @@ class Texts:
         return not empty.any(axis=None)
 
     def digest(self) -> dict[str, str]:
-        """For a result's provenance. The rows' order does not matter to it."""
-        rows = sorted(self.table[list(REQUIRED)].to_numpy().tolist())
+        """For a result's provenance."""
+        rows = self.table[list(REQUIRED)].to_numpy().tolist()
         return {"data_sha256": hashlib.sha256(repr(rows).encode()).hexdigest()}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 import lens_binding as lb
@@ -20,7 +20,7 @@ Table = Float[Tensor, "64 3 3 width"]
 
 def towards_target(probe: lb.RoleProbe) -> Table:
     """The paper's linear edit: the target class's own direction, whatever was there before."""
-    unit = F.normalize(square_directions(probe), dim=0).permute(1, 2, 0)
+    unit = F.normalize(probe.weights_.reshape(-1, SQUARES, CLASSES), dim=0).permute(1, 2, 0)
     return unit[:, None].expand(-1, CLASSES, -1, -1)
 
 
@@ -36,6 +36,14 @@ def solving(probe: lb.RoleProbe) -> Table:
     """The same idea with no factors: the shortest step that changes only this square's logits."""
     writer = torch.linalg.pinv(square_directions(probe).flatten(1), rtol=1e-5)
     return _differences(writer.view(SQUARES, CLASSES, -1))
+
+
+def encoding(x: Float[Tensor, "state width"], boards: Int[Tensor, "state 64"]) -> Table:
+    """No probe: how the activations differ, on average, for boards that differ in one square."""
+    present = F.one_hot(boards.long(), CLASSES).flatten(1).float()
+    present -= present.mean(0)
+    spread = torch.linalg.pinv((present.T @ present).double(), rtol=1e-6).float()
+    return _differences((spread @ (present.T @ x)).view(SQUARES, CLASSES, -1))
 
 
 @lb.storable

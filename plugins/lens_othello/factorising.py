@@ -12,16 +12,11 @@ from torch import Tensor
 import lens_binding as lb
 from lens_othello.probing import CLASSES, SQUARES, Fitter
 
-OUTPUTS = SQUARES * CLASSES
 
-
-def size(rank: int, width: int) -> int:
-    """The parameters of a probe of this rank. Its biases are not counted, which favours it."""
-    return rank * (width + OUTPUTS)
-
-
-def rank_within(parameters: int, width: int) -> int:
-    return min(max(1, parameters // size(1, width)), width, OUTPUTS)
+def rank_within(parameters: int, width: int, *, centred: bool) -> int:
+    """A centred probe pays for two numbers a square, as a tensor product does. Biases are free."""
+    outputs = SQUARES * (CLASSES - centred)
+    return min(max(1, parameters // (width + outputs)), width, outputs)
 
 
 def svd(probe: lb.LinearProbe, x: Tensor, rank: int, *, centred: bool) -> lb.LinearProbe:

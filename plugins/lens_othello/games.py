@@ -80,6 +80,12 @@ class Games:
     def played(self) -> Bool[np.ndarray, "game 60"]:
         return self.squares != ENDED
 
+    def transposed(self) -> "Games":
+        """Mirrored in the diagonal from a1, which leaves the start and the rules as they are."""
+        rows, columns = np.divmod(self.squares, 8)
+        mirrored = zip(8 * columns + rows, self.played, strict=True)
+        return Games.replay([squares[played].tolist() for squares, played in mirrored])
+
     def transcripts(self) -> list[str]:
         """As players write them. Copies of one game have the same one, and count as one unit."""
         names = np.array([*map(square_name, range(64)), ""])

@@ -1,5 +1,6 @@
 """Othello-GPTs: the small one in this package, the published one, and files of either kind."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -42,7 +43,7 @@ def load_model(source: str | os.PathLike = SMALL, *, hooked: bool = False, heads
             f"There is no model {name!r}. Give a checkpoint file, a model's folder, or one of: "
             f"{', '.join([SMALL, *PUBLISHED])}."
         )
-    return lb.build_gpt2(name, config, weights, hooked=hooked)
+    return lb.build_gpt2(name, config, weights, hooked=hooked, provenance=_provenance(weights))
 
 
 def check_plays_othello(lens: lb.Lens) -> None:
@@ -62,6 +63,13 @@ def _download(name: str) -> Path:
             f"Could not get {pattern} from {repository} on Hugging Face. Check your connection, "
             "or download that file and give its path."
         ) from error
+
+
+def _provenance(weights: Weights) -> dict[str, str]:
+    packed = safetensors.torch.save({name: w.contiguous().clone() for name, w in weights.items()})
+    folded = all((w == 1).all() for name, w in weights.items() if name.endswith("ln_1.weight"))
+    revision = {"revision": f"sha256:{hashlib.sha256(packed).hexdigest()}"}
+    return revision | ({"weight_processing": "norms folded"} if folded else {})
 
 
 def _network(weights: Weights, heads: int) -> Network:

@@ -12,7 +12,7 @@ from lens_othello.states import EMBEDDING, States
 
 SQUARES, CLASSES = 64, 3
 FILLER_RANK = 2  # a softmax over three classes has two degrees of freedom
-CLASS_NAMES = ("empty", "just moved", "moves next")
+CLASS_NAMES = ("empty", "opponent", "next to move")
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,19 @@ class Fitter:
     steps: int
     """For a linear probe. A factored one starts from random embeddings, and takes more."""
     seed: int = 0
+    device: str = "cpu"
 
     def linear(self, x: Tensor, boards: Tensor, rank: int | None = None) -> lb.LinearProbe:
         steps = self.steps if rank is None else 3 * self.steps
-        return lb.LinearProbe(rank, steps=steps, seed=self.seed).fit(x, boards, [CLASSES])
+        return lb.LinearProbe(rank, steps=steps, seed=self.seed).fit(
+            x.to(self.device), boards, [CLASSES]
+        )
 
     def tpr(self, x: Tensor, boards: Tensor, rank: int | tuple[int, int]) -> lb.TPRProbe:
         """Bilinear, or trilinear if given a rank for the rows and one for the columns."""
         probe = lb.TPRProbe(rank, FILLER_RANK, steps=3 * self.steps, seed=self.seed)
-        return probe.fit(x, boards if isinstance(rank, int) else boards.view(-1, 8, 8), [CLASSES])
+        labels = boards if isinstance(rank, int) else boards.view(-1, 8, 8)
+        return probe.fit(x.to(self.device), labels, [CLASSES])
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,14 @@ import numpy as np
 import lens_binding as lb
 from lens_othello.games import MOVES, Games
 
-MAX_FILE_BYTES = 200_000_000
+MAX_FILE_BYTES, MAX_GAMES = 200_000_000, 300_000
 WTHOR_HEADER, WTHOR_RECORD = 16, 68
 
 SQUARE = re.compile(r"[a-h][1-8]")
-TAG = re.compile(r"^[ \t]*\[.*$", re.MULTILINE)
-# Comments, passes, move numbers, results and separators.
-NO_MOVE = re.compile(r"\{[^}]*\}|\bpass\b|\bpa\b|--|\b\d+\.+|\b\d+(/2)?-\d+(/2)?\b|[\s,;*\"]")
+COMMENT = re.compile(r"\{[^}]*\}|^%.*$", re.MULTILINE)
+TAGS = re.compile(r"(?:^[ \t]*\[\w+\s.*\n?)+", re.MULTILINE)
+# Passes, move numbers, results, annotations and separators.
+NO_MOVE = re.compile(r"pa(ss)?|\b\d+\.+|\b\d+(/2)?-\d+(/2)?\b|\$\d+|[\s,;*\"!?-]")
 
 Record = tuple[str, list[int]]
 
@@ -30,12 +32,17 @@ def read_games(path: str | os.PathLike) -> Games:
                 f"{path} is over the limit of {MAX_FILE_BYTES // 10**6} MB. Split it."
             )
         if path.suffix.lower() == ".wtb":
-            records = list(_wthor(path.read_bytes(), path.name))
+            found = _wthor(path.read_bytes(), path.name)
         else:  # only players' names, which are not read, can be in another encoding
             text = path.read_text(encoding="utf-8-sig", errors="replace")
-            records = list((_pgn if TAG.search(text) else _transcripts)(text, path.name))
+            text = COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), text)
+            found = (_pgn if TAGS.search(text) else _transcripts)(text, path.name)
     except OSError as error:
         raise lb.LensError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    # A blank line, or a game that was forfeited, has no moves.
+    records = list(islice((record for record in found if record[1]), MAX_GAMES + 1))
+    if len(records) > MAX_GAMES:
+        raise lb.LensError(f"{path} is over the limit of {MAX_GAMES:,} games. Split it.")
     if not records:
         raise lb.LensError(f"{path} has no games. Add some, written as f5d6c3…")
     names, squares = zip(*records, strict=True)
@@ -54,15 +61,14 @@ def as_games(data: Games | str | os.PathLike | Sequence[str]) -> Games:
 
 
 def _pgn(text: str, file: str) -> Iterator[Record]:
-    for number, moves in enumerate(filter(str.strip, TAG.split(text)), 1):
-        yield _record(f"game {number} of {file}", moves)
+    before, *games = TAGS.split(text)
+    for number, moves in enumerate([before, *games] if before.strip() else games, 1):
+        yield _record(f"game {number} of {file}", re.sub(";.*", "", moves))
 
 
 def _transcripts(text: str, file: str) -> Iterator[Record]:
     for number, line in enumerate(text.split("\n"), 1):
-        name, squares = _record(f"the game on line {number} of {file}", line.partition("#")[0])
-        if squares:
-            yield name, squares
+        yield _record(f"the game on line {number} of {file}", line.partition("#")[0])
 
 
 def _record(name: str, written: str) -> Record:

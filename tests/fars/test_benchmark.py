@@ -62,7 +62,9 @@ def test_no_text_names_its_concept_or_strays_from_its_language(rows):
 def test_a_question_ends_where_its_answer_begins(name, pretrained):
     lens, texts = pretrained(name), Texts.read(generate())
     questions = Questions.of(lens, texts)
-    for row, prompt, answer in zip(generate(), questions.prompts, questions.answers.tolist(), strict=True):
+    for row, prompt, answer in zip(
+        texts.table.to_dict("records"), questions.prompts, questions.answers.tolist(), strict=True
+    ):
         assert lens.decode([*prompt.ids, answer]).endswith(row["question"] + row["answer"])
         assert row["answer"] in lens.decode([answer])
 
@@ -78,7 +80,7 @@ def test_a_spreadsheets_file_reads_like_the_clean_one(tmp_path):
         "utf-8-sig",
         newline="",
     )
-    assert Texts.read(path).digest() == Texts.read(table).digest()
+    assert Texts.read(path).digest() == Texts.read(table[::-1]).digest()
 
 
 def test_bad_tables_are_refused_before_the_model_runs():
@@ -90,6 +92,7 @@ def test_bad_tables_are_refused_before_the_model_runs():
         "span 17 directions": (table, {"rank": 18}),
         "row 0 and row 324 have the same concept": (pd.concat([table, table[:1]]), {}),
         "same text under two labels": (table.assign(text=table.instance), {}),
+        "falls in one fold": (table.assign(instance=range(324)), {}),
         "no column 'instance'": (table.drop(columns="instance"), {}),
         "324 forms, past the limit": (table.assign(form=table.text), {}),
     }.items():

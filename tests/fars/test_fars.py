@@ -44,6 +44,13 @@ def test_noise_passes_the_papers_routine_and_fails_ours():
     assert abs(test.observed) < 0.04 and test.p > 0.05
 
 
+def test_form_rsa_is_unbiased_with_few_forms():
+    texts = BENCHMARK[BENCHMARK.forms < 3]
+    templates = structure.Templates.of(texts)
+    distances = [templates.distances(x, None) for x in noise(10, len(texts), 960)]
+    assert abs(lb.rsa(distances, templates.forms, groups=templates.concepts).mean()) < 0.03
+
+
 @pytest.mark.parametrize("shared", ["forms", "instances"])
 def test_what_only_a_template_or_a_problem_shares_is_no_concept(shared):
     x = noise(18, 6, 200)[BENCHMARK.concepts, getattr(BENCHMARK, shared)] + noise(324, 200) / 10
@@ -76,7 +83,7 @@ def test_template_distances_against_a_loop():
     texts = BENCHMARK[np.random.default_rng(0).random(324) < 0.9]
     x, templates = noise(len(texts), 30), structure.Templates.of(texts)
     found = templates.distances(x, FIND)
-    for one, other in [(0, 7), (3, 9), (50, 101)]:
+    for one, other in [(0, 7), (3, 10), (50, 101)]:
         expected = []
         for i in np.flatnonzero(templates.of_text == one):
             for j in np.flatnonzero((templates.of_text == other) & (texts.folds != texts.folds[i])):
@@ -182,7 +189,7 @@ def test_fars_finds_nothing_in_unbalanced_noise():
     [
         ("fars.patch", {"rank": PLANTED}, [2]),
         ("fars.ablate", {"rank": PLANTED, "passages": 4}, [0, 1]),
-        ("fars.unseen", {"rank": PLANTED, "held_out": (3,), "repeats": 2}, [0, 1]),
+        ("fars.unseen", {"rank": PLANTED, "held_out": (3,), "repeats": 2}, [0]),
         ("fars.gap", {"suffix": " so"}, [0]),
     ],
 )
@@ -203,7 +210,7 @@ def test_unbalanced_data(study):
 def test_models_agree_only_if_both_are_wired(tmp_path, capsys):
     runs = [
         str(toy(*model).run("fars", data=ROWS, **QUICK).save(tmp_path / model[0]))
-        for model in [("wired", 1), ("random",)]
+        for model in [("wired", 1), ("random", 2)]
     ]
     result = toy("wired").run("fars.models", data=ROWS[::-1], runs=runs, draws=49, rank=PLANTED)
     assert verdicts(result)[0] == "supported" not in verdicts(result)[1:]
@@ -233,7 +240,7 @@ def test_the_patch_grid_against_plain_hooks(lens):
         swap = find_subspace(lens, x[fit], texts[fit], 1, 3).swap(x[donor], lb.Last())
         recipes = {FARS: swap, patching.FULL: lb.Recipe(site, lb.Last(), lb.Patch(x[donor]))}
         for edit, recipe in recipes.items():
-            text = rows[row]["text"]
+            text = texts.table.text[row]
             clean = lens.model(text)[0, -1].log_softmax(0)
             logits = lens.model.run_with_hooks(text, fwd_hooks=lens.fwd_hooks(recipe, text))[0, -1]
             cell = grid.sel(edit=edit, layer=1).isel(target=target, donor=0)

@@ -86,7 +86,11 @@ def assert_plays_alike(model, oracle):
 def test_both_formats(layout, kind, tmp_path):
     oracle = MinGPT()
     torch.save(getattr(oracle, layout)(), tmp_path / "model.ckpt")
-    assert_plays_alike(load_model(tmp_path / "model.ckpt", hooked=kind == "hooked"), oracle)
+    model = load_model(tmp_path / "model.ckpt", hooked=kind == "hooked")
+    assert_plays_alike(model, oracle)
+    provenance = lb.attach(model).provenance()
+    assert (provenance["weight_processing"] == "norms folded") == (layout == "folded")
+    assert provenance["revision"].startswith("sha256:")
 
 
 @pytest.mark.skipif(not tiny.HAS_HOOKED, reason="needs HookedTransformer")

@@ -12,6 +12,7 @@ WIPE_OUT = "d3 c3 b3 d2 e1 d6 d7 e3 f4"
 PGN = (
     '[Event "Sète"]\n[Result "64-0"]\n1. D3 C3 2. B3 D2 {a slip} 3. E1 D6\n4. D7 E3 5. F4 64-0\n\n'
 )
+ANNOTATED = PGN.replace("{a slip}", "?! $4 {a slip,\n[%eval -3]} ; or c4\n%private\n")
 
 
 def names(games):
@@ -63,13 +64,15 @@ def test_random_games_are_legal_uniform_and_seeded():
         ("a.txt", ("\ufeff" + (PGN * 2).replace("\n", "\r\n")).encode()),
         ("a.txt", f"# two games\n{WIPE_OUT.replace(' ', '')}\n\n{WIPE_OUT.upper()}\n".encode()),
         ("a.csv", f'{WIPE_OUT.replace(" ", ",")},,\r\n,,\r\n"{WIPE_OUT}"'.encode()),
+        ("a.pgn", ('[Event "forfeit"]\n*\n\n[Event "empty"]\n\n' + ANNOTATED * 2).encode()),
+        ("a.txt", f"{WIPE_OUT.replace(' ', '-')}\n{WIPE_OUT.replace(' e1', 'PAe1')}".encode()),
         (
             "A.WTB",
             bytes([0] * 4 + [2] + [0] * 11)
             + 2 * bytes([0] * 8 + [34, 33, 32, 24, 15, 64, 74, 35, 46] + [0] * 51),
         ),
     ],
-    ids=["pgn", "windows pgn", "lines", "spreadsheet", "wthor"],
+    ids=["pgn", "windows pgn", "lines", "spreadsheet", "annotated pgn", "dashes", "wthor"],
 )
 def test_each_format(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
@@ -87,6 +90,7 @@ def test_each_format(tmp_path, name, content):
         ("a.txt", "f5 c4", r"move 2 \(c4\) is illegal"),
         ("a.txt", WIPE_OUT + " a1", "move 10 .* Choose from: none"),
         ("a.pgn", PGN + PGN.replace("E1", "Z1"), "game 2 of a.pgn, move 5 is 'z1'"),
+        ("a.pgn", '[Event "a"]\n\n' + PGN.replace("E1", "A1"), "game 2 of a.pgn"),
         ("a.txt", "f5" * 61, "has 61 moves"),
         ("a.txt", "\n", "has no games"),
         ("a.wtb", "cut short", "Download it again"),
@@ -96,6 +100,12 @@ def test_bad_records_name_the_game_and_move(tmp_path, name, content, message):
     (tmp_path / name).write_text(content, encoding="utf-8")
     with pytest.raises(lb.LensError, match=message):
         read_games(tmp_path / name)
+
+
+def test_transposing_mirrors_the_boards():
+    games = Games.random(5)
+    mirrored = games.transposed().boards().reshape(5, 60, 8, 8).swapaxes(2, 3)
+    assert (mirrored.reshape(5, 60, 64) == games.boards()).all()
 
 
 def test_tournament_games_replay_to_their_recorded_scores(outside_data):

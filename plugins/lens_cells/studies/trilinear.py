@@ -1,4 +1,4 @@
-"""Naming cells that the probe has never seen."""
+"""Naming cells that the probe was not trained on."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 import xarray as xr
 from jaxtyping import Bool, Int
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 import lens_binding as lb
@@ -19,7 +20,7 @@ from lens_cells.stimuli.generator import Variant
 from lens_cells.studies.base import DiscourseStudy, three_ways
 
 TRILINEAR, ADDITIVE, FREE = "trilinear", "additive", "free per cell"
-PENALTIES = (1.0, 0.1, 0.01)
+PENALTIES = (1.0, 0.1, 0.01, 0.001)
 PLS_RANKS = 24
 
 Grid = tuple[int, int]
@@ -70,22 +71,24 @@ class Trilinear(DiscourseStudy):
         parts = [Attributes.read(lens, part, range(lens.shape.n_layers)) for part in splits]
         train, validation, test = parts
         check_varied(test)
+        fair = self._reachable(train.cells, test.cells)
         layer = Decoders.fit(train, validation, PLS_RANKS).layer
         shapes = [*((TRILINEAR, rank) for rank in self.ranks), (ADDITIVE, None), (FREE, None)]
         candidates = [CellProbe(kind, p, rank) for kind, rank in shapes for p in PENALTIES]
         right = {candidate: self._by_fold(candidate, parts, layer) for candidate in candidates}
 
         def accuracy(candidate: CellProbe, part: int, unseen: bool) -> Tensor:
-            held = self._held_out(parts[part].cells)
-            return (right[candidate][part] & (held == unseen)).sum(0) / (held == unseen).sum(0)
+            wanted = self._held_out(parts[part].cells) == unseen
+            return (right[candidate][part] & wanted).sum(0) / wanted.sum(0)
 
         def best(kind: str, unseen: bool) -> CellProbe:
             of_kind = [candidate for candidate in candidates if candidate.kind == kind]
             return max(of_kind, key=lambda c: accuracy(c, 1, unseen).mean().item())
 
         chosen = {kind: best(kind, True) for kind in (TRILINEAR, ADDITIVE, FREE)}
-        new = {kind: accuracy(candidate, 2, True) for kind, candidate in chosen.items()}
+        new = {kind: accuracy(candidate, 2, True)[fair] for kind, candidate in chosen.items()}
         old = {kind: accuracy(best(kind, False), 2, False) for kind in chosen}
+        placed, tested = self._from_places(*parts)[fair], test.among(fair)
         table = pd.DataFrame(
             {
                 "held-out cells": {kind: values.mean().item() for kind, values in new.items()},
@@ -95,10 +98,10 @@ class Trilinear(DiscourseStudy):
             }
         )
         return lb.Result(
-            title="Binding cells that the probe has never seen",
+            title="Binding cells that the probe was not trained on",
             summary=f"At layer {layer}. Each probe chooses among all the cells, on new discourses. "
-            "The validation discourses chose its settings, apart for held-out and trained cells.",
-            claims=lb.judge(_evidence(new, parts), self.seed),
+            "The validation discourses, with all their cells, chose the layer and its settings.",
+            claims=lb.judge(_evidence(new, placed, tested), self.seed),
             metrics={
                 "trilinear_accuracy": new[TRILINEAR].mean(),
                 "additive_accuracy": new[ADDITIVE].mean(),
@@ -111,12 +114,33 @@ class Trilinear(DiscourseStudy):
                 )
             },
             tables={"Accuracy, and the settings for held-out cells": table},
-            figures=[_figure(kind, new[kind], test.cells) for kind in (TRILINEAR, ADDITIVE)],
+            figures=[_figure(kind, new[kind], tested.cells) for kind in (TRILINEAR, ADDITIVE)],
             provenance=digest(*splits),
         )
 
     def _held_out(self, cells: Int[Tensor, "token 2"]) -> Bool[Tensor, "fold token"]:
         return cells.sum(1) % self.folds == torch.arange(self.folds)[:, None]
+
+    def _reachable(self, trained: Tensor, cells: Tensor) -> Bool[Tensor, " token"]:
+        """Whether trained cells link each token's entity to its relation."""
+        size = 1 + int(max(trained.max(), cells.max()))
+        fair = torch.zeros(len(cells), dtype=torch.bool)
+        for unseen, asked in zip(self._held_out(trained), self._held_out(cells), strict=True):
+            links = np.zeros((2 * size, 2 * size))
+            links[trained[~unseen, 0], size + trained[~unseen, 1]] = 1
+            groups = torch.from_numpy(connected_components(links, directed=False)[1])
+            fair |= asked & (groups[cells[:, 0]] == groups[size + cells[:, 1]])
+        if not fair.any():
+            raise lb.LensError("No held-out cell follows from the others. Use a larger grid.")
+        return fair
+
+    def _from_places(self, train: Attributes, validation: Attributes, test: Attributes) -> Tensor:
+        """Whether each token's place names its cell, to a decoder not trained on that cell."""
+        right = torch.zeros(len(test.cells), dtype=torch.bool)
+        for unseen, asked in zip(*map(self._held_out, (train.cells, test.cells)), strict=True):
+            guesses = from_places(train.among(~unseen), validation, test)["position and count"]
+            right |= asked & (guesses.round() == test.cells).all(1)
+        return right
 
     def _by_fold(
         self, candidate: CellProbe, parts: Sequence[Attributes], layer: int
@@ -136,12 +160,14 @@ class Trilinear(DiscourseStudy):
         ]
 
 
-def _evidence(new: Mapping[str, Tensor], parts: Sequence[Attributes]) -> list[lb.Evidence]:
-    test = parts[2]
-    placed = (from_places(*parts)["position and count"].round() == test.cells).all(1)
+def _evidence(new: Mapping[str, Tensor], placed: Tensor, test: Attributes) -> list[lb.Evidence]:
     guess = np.full(len(placed), 1 / len(test.cells.unique(dim=0)))
     rivals: dict[str, dict[str, Any]] = {
-        "names cells that it never saw": {FREE: new[FREE], "a guess": guess, "position": placed},
+        "names cells that it was not trained on": {
+            FREE: new[FREE],
+            "a guess": guess,
+            "position": placed,
+        },
         "does so better than a sum of entity and relation scores": {ADDITIVE: new[ADDITIVE]},
     }
     return [

@@ -16,9 +16,9 @@ def _remainder(draw: Draw) -> Problem:
 
 
 def _proportion(draw: Draw) -> Problem:
-    each, b = draw.number(12), draw.digit()
-    a, c = each * b, each * draw.digit()
-    return {"a": a, "b": b, "c": c, "answer": b * c // a}
+    each, (b, price) = draw.number(12), draw.random.sample(range(2, 10), 2)
+    a, c = each * b, each * price
+    return {"a": a, "b": b, "c": c, "answer": b * c // a, "foil": b}
 
 
 def _common_divisor(draw: Draw) -> Problem:

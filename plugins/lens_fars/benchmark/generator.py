@@ -36,16 +36,15 @@ def _problems(concept: Concept, seed: int) -> Iterator[Problem]:
     while True:
         problem = concept.draw(draw)
         text = Template(concept.english).substitute(problem)
-        if text in seen or len(str(problem["answer"])) > 1:
+        answer = problem["answer"]
+        if text in seen or len(str(answer)) > 1 or answer == problem.get("foil"):
             repeats += 1
             draw.room += repeats % PATIENCE == 0
             continue
         seen.add(text)
         repeats = 0
         if problem.get("foil") is None:
-            problem["foil"] = draw.random.choice(
-                [n for n in range(2, 10) if n != problem["answer"]]
-            )
+            problem["foil"] = draw.random.choice([n for n in range(2, 10) if n != answer])
         yield problem
 
 

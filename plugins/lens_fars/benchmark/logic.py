@@ -1,15 +1,18 @@
 from lens_fars.benchmark.concept import Concept
 
+EVERY_CASE = "from itertools import product\nfor $A, $B, $C, $D in product([0, 1], repeat=4):\n"
+
 CONCEPTS = (
     Concept(
         "syllogism",
         lambda draw: draw.names(answer="C", foil="D"),
-        english="Every $A is a $B, no $B is a $C, and some $A is a $D. So no $A is a $answer.",
+        english="All $A are $B, no $B are $C, and some $A are $D. So no $A are $answer.",
         chinese="所有$A都是$B，没有$B是$C，有些$A是$D。所以没有$A是$answer。",
-        french="Tout $A est un $B, aucun $B n'est un $C, et un $A est un $D. Donc aucun $A n'est "
-        "un $answer.",
+        french="Tous les $A sont des $B, aucun $B n'est un $C, et certains $A sont des $D. Donc "
+        "aucun $A n'est un $answer.",
         python="$B, $C, $D = {1, 2}, {3}, {1}\n$A = $B.copy()\nassert $A.isdisjoint($answer)",
-        math="∀x $A(x) → $B(x), ∀x $B(x) → ¬$C(x), ∃x $A(x) ∧ $D(x) ⟹ ∀x $A(x) → ¬$answer(x).",
+        math="∀x ($A(x) → $B(x)), ¬∃x ($B(x) ∧ $C(x)), ∃x ($A(x) ∧ $D(x)) ⟹ "
+        "∀x ($A(x) → ¬$answer(x)).",
         steps="Step 1: all $A are $B\nStep 2: no $B is $C\nStep 3: some $A is $D\n"
         "Result: no $A is $answer",
     ),
@@ -19,8 +22,7 @@ CONCEPTS = (
         english="If $A then $B, and if $C then $D. We know that $A holds. So we conclude $answer.",
         chinese="如果$A则$B，如果$C则$D。已知$A成立。所以可以推出$answer。",
         french="Si $A alors $B, et si $C alors $D. On sait que $A est vrai. On en déduit $answer.",
-        python="$A, $C = True, False\n$B = True if $A else None\n$D = True if $C else None\n"
-        "assert $answer",
+        python=EVERY_CASE + "    if $A <= $B and $C <= $D and $A:\n        assert $answer",
         math="$A → $B, $C → $D, $A ⟹ $answer.",
         steps="Step 1: $A implies $B\nStep 2: $C implies $D\nStep 3: $A is true\nResult: $answer",
     ),
@@ -30,8 +32,7 @@ CONCEPTS = (
         english="If $A then $B, and if $C then $D. We know that $D fails. So we rule out $answer.",
         chinese="如果$A则$B，如果$C则$D。已知$D不成立。所以可以排除$answer。",
         french="Si $A alors $B, et si $C alors $D. On sait que $D est faux. On exclut $answer.",
-        python="$B, $D = True, False\n$A = any(x <= $B for x in [True])\n"
-        "$C = any(x <= $D for x in [True])\nassert not $answer",
+        python=EVERY_CASE + "    if $A <= $B and $C <= $D and not $D:\n        assert not $answer",
         math="$A → $B, $C → $D, ¬$D ⟹ ¬$answer.",
         steps="Step 1: $A implies $B\nStep 2: $C implies $D\nStep 3: $D is false\n"
         "Result: not $answer",
@@ -46,7 +47,7 @@ CONCEPTS = (
         "$answer.",
         python="for $C, $A, $B in [(1, 0, 0), (0, 0, 1), (0, 1, 0)]:\n"
         "    assert (not ($A or $B)) == (not $A and not $answer)",
-        math="$C, ¬($A ∨ $B) ⟹ ¬$A ∧ ¬$answer.",
+        math="$C ∨ ¬$C, ¬($A ∨ $B) ⟹ ¬$A ∧ ¬$answer.",
         steps="Step 1: set $C aside\nStep 2: deny ($A or $B)\nStep 3: move the denial inside\n"
         "Result: not $A and not $answer",
     ),

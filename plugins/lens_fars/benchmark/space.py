@@ -8,8 +8,8 @@ def _walk(draw: Draw) -> Problem:
 
 
 def _quarter_turn(draw: Draw) -> Problem:
-    a, b = draw.digit(), draw.number(30)
-    return {"a": a, "b": b, "answer": int((complex(a, b) * 1j).imag)}
+    a, b = draw.digit(), draw.number(9)
+    return {"a": a, "b": b, "answer": int((complex(a, b) * 1j).imag), "foil": b if b < 10 else None}
 
 
 CONCEPTS = (
@@ -31,11 +31,11 @@ CONCEPTS = (
         english="Box $A is inside $B, $B is inside $C, and $D stands apart. The outermost box "
         "around $A is $answer.",
         chinese="$A在$B里面，$B在$C里面，$D在旁边。装着$A的最外层盒子是$answer。",
-        french="La boîte $A est dans $B, $B est dans $C, et $D est à côté. Tout autour de $A se "
-        "trouve $answer.",
+        french="La boîte $A est dans $B, $B est dans $C, et $D est à côté. La boîte la plus "
+        "extérieure autour de $A est $answer.",
         python="$A = 'box'\n$B = [$A]\n$C = [$B]\n$D = [[]]\nassert [[$A]] == $answer",
-        math="$A ⊂ $B, $B ⊂ $C, $C ∩ $D = ∅ ⟹ $A ∪ $B ⊊ $answer.",
-        steps="Step 1: put $A in $B\nStep 2: put $B in $C\nStep 3: leave $D empty\n"
+        math="$A ⊊ $B, $B ⊊ $C, $C ∩ $D = ∅ ⟹ $A ∪ $B ⊊ $answer.",
+        steps="Step 1: put $A in $B\nStep 2: put $B in $C\nStep 3: set $D apart\n"
         "Result: $A is deep inside $answer",
     ),
     Concept(

@@ -14,7 +14,7 @@ from lens_fars.questions import Questions, check_questions
 from lens_fars.reading import read, residual
 from lens_fars.studies.base import EditStudy
 from lens_fars.subspaces import FARS, Finder
-from lens_fars.targets import Targets, as_long_as, divergence
+from lens_fars.targets import NO_EDIT, Targets, as_long_as, divergence, lead
 
 MEASURES = ["logit difference", "answer beats foil", "answer is top", "KL"]
 
@@ -28,7 +28,7 @@ class Ablate(EditStudy):
     passages: int = 48
 
     def check(self) -> None:
-        self.require(passages=1)
+        self.require(passages=2)
         super().check()
         check_questions(self.texts)
         if self.corpus is not None:
@@ -40,19 +40,19 @@ class Ablate(EditStudy):
         choices = torch.stack([questions.answers, questions.foils], 1)[targets.rows]
 
         def outputs(logits: Tensor, examples: Tensor) -> Tensor:
-            both = choices.to(logits.device)[examples]
-            lead = -logits.gather(1, both).diff()[:, 0]
-            kl = divergence(targets.log_p[examples.cpu()], logits.log_softmax(-1))
-            return torch.column_stack([lead, lead > 0, logits.argmax(1) == both[:, 0], kl])
+            rows = examples.cpu()
+            ahead, top = lead(logits, choices[rows]), logits.argmax(1).cpu() == choices[rows, 0]
+            kl = divergence(targets.log_p[rows], logits.log_softmax(-1))
+            return torch.column_stack([ahead, ahead > 0, top.to(logits.device), kl])
 
         steps = {layer: _removals(targets, layer, finders) for layer in targets.activations}
         edited = targets.scan(lens, steps, outputs).isel(donor=0).assign_coords(value=MEASURES)
-        values = outputs(targets.log_p, torch.arange(len(choices)))
-        clean = xr.DataArray(values, {"value": MEASURES}, ("target", "value"))
+        clean, edited = edited.sel(edit=NO_EDIT, drop=True)[:, 0], edited.drop_sel(edit=NO_EDIT)
+        clean = clean.drop_vars("layer")
         lost = (clean - edited).sel(value="logit difference", drop=True).transpose("layer", ...)
-        unrelated, labels = self._on_unrelated(lens, targets, finders), targets.labels
-        lead = lost.sel(edit=FARS) - lost.drop_sel(edit=FARS).mean("edit")
-        layers = choose_by_others(lead.values, labels.concepts)
+        unrelated, labels = self._on_unrelated(lens, targets, finders, steps), targets.labels
+        margin = lost.sel(edit=FARS) - lost.drop_sel(edit=FARS).mean("edit")
+        layers = choose_by_others(margin.values, labels.concepts)
         chosen = dict(zip(finders, at(lost.values, layers).T, strict=True))
 
         right = clean.sel(value="answer beats foil")
@@ -71,21 +71,21 @@ class Ablate(EditStudy):
                 rung="causal",
                 measure="logit difference lost",
                 values=chosen[FARS],
-                controls={n: v for n, v in chosen.items() if n != FARS} | {"no edit": 0 * right},
+                controls={n: v for n, v in chosen.items() if n != FARS} | {NO_EDIT: 0 * right},
                 units=labels.concepts,
                 min_margin=0.1,
             ),
         ]
         claims, means = lb.judge(evidence, self.seed), edited.mean("target")
         table = means.to_dataset("value").assign({"KL, unrelated text": unrelated.mean("passage")})
-        able = claims[0].verdict == "supported"
+        unable = " The model is not shown to answer the questions, so little can be harmed."
+        caveat = "" if claims[0].verdict == "supported" else unable
         return lb.Result(
             title="Ablating the subspace",
             summary=f"{self.describe()} At the last token, one layer at a time, the coordinates "
-            "are set to their mean. Every control moves each prompt exactly as far. Each concept's "
-            "layer is chosen on the other concepts."
-            + " The model is not shown to answer the questions, so little can be harmed."
-            * (not able),
+            "are set to their mean. Every control moves each prompt exactly as far, and unrelated "
+            "text is moved as far as the questions are on average. Each concept's layer is chosen "
+            f"on the other concepts.{caveat}",
             claims=claims,
             metrics={
                 "clean_accuracy": right.mean(),
@@ -118,7 +118,11 @@ class Ablate(EditStudy):
         )
 
     def _on_unrelated(
-        self, lens: lb.Lens, targets: Targets, finders: Mapping[str, Finder]
+        self,
+        lens: lb.Lens,
+        targets: Targets,
+        finders: Mapping[str, Finder],
+        removals: Mapping[int, Mapping[str, np.ndarray]],
     ) -> xr.DataArray:
         prompts = lens.tokenise(
             lb.ordinary_text(lens, self.passages, corpus=self.corpus, seed=self.seed)
@@ -126,12 +130,11 @@ class Ablate(EditStudy):
         texts, variants = self.texts, []
         for layer, x in read(lens, prompts, targets.activations).items():
             seen = targets.activations[layer]
-            bases = {
-                name: find(seen, texts.concepts, texts.forms) for name, find in finders.items()
-            }
-            steps = {name: (seen.mean(0) - x) @ basis @ basis.T for name, basis in bases.items()}
-            edits = (lb.Add(as_long_as(step, steps[FARS])) for step in steps.values())
-            variants += [lb.Recipe(residual(layer), lb.Last(), edit) for edit in edits]
+            energy = np.square(removals[layer][FARS]).sum(-1).mean(keepdims=True)
+            for find in finders.values():
+                basis = find(seen, texts.concepts, texts.forms)
+                step = as_long_as((x.mean(0) - x) @ basis @ basis.T, np.sqrt(energy))
+                variants.append(lb.Recipe(residual(layer), lb.Last(), lb.Add(step)))
         kl = lens.scan(prompts, variants).values.reshape(len(prompts), -1, len(finders))
         axes = {"layer": list(targets.activations), "edit": list(finders)}
         return xr.DataArray(kl, axes, ("passage", "layer", "edit"))
@@ -140,4 +143,5 @@ class Ablate(EditStudy):
 def _removals(targets: Targets, layer: int, finders: Mapping[str, Finder]) -> dict[str, np.ndarray]:
     mean = targets.activations[layer][targets.texts.folds != 0].mean(0)
     steps = {n: targets.projector(layer, f)(mean - targets.own(layer)) for n, f in finders.items()}
-    return {name: as_long_as(step, steps[FARS])[None] for name, step in steps.items()}
+    matched = {name: as_long_as(step, steps[FARS])[None] for name, step in steps.items()}
+    return matched | {NO_EDIT: 0 * matched[FARS]}

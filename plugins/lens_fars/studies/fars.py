@@ -11,7 +11,7 @@ import xarray as xr
 import lens_binding as lb
 from lens_fars import crossfit, reading, structure
 from lens_fars.alignment import profile
-from lens_fars.crossfit import accuracy, best_by_others
+from lens_fars.crossfit import accuracy, at, best_by_others, choose_by_others
 from lens_fars.maps import draw_maps
 from lens_fars.reading import Pooling
 from lens_fars.structure import Templates
@@ -54,16 +54,17 @@ class Fars(FormStudy):
         layer = int(np.mean(right[FARS], axis=1).argmax())
         chosen = {name: best_by_others(scores, texts.concepts) for name, scores in right.items()}
         ngrams = reading.character_ngrams(texts.table.text)
-        baselines = self._baselines(lens, prompts, ngrams, layer)
+        baselines = self._baselines(lens, prompts, ngrams)
 
         distances = {
             n: [templates.distances(x, spaces[n]) for x in xs.values()] for n in (FARS, WHOLE)
         }
         rsa, circular = self._rsa(xs, templates, distances), self._circular_accuracy(xs)
-        tested = reading.spaced_layers(lens, 3)
+        tested = sorted({layer, *reading.spaced_layers(lens, 2)})
         refitted = templates.refitted([xs[n] for n in tested], fars, self.refits, self.seed)
-        hidden = {n: 1 - crossfit.form_accuracy(xs[layer], texts, f) for n, f in spaces.items()}
-        ceiling = lb.rsa_ceiling(templates.concepts, templates.forms)
+        hidden = self._hidden_forms(xs, spaces, choose_by_others(right[FARS], texts.concepts))
+        labels = templates.concepts, templates.forms
+        ceilings = {"concept": lb.rsa_ceiling(*labels), "form": lb.rsa_ceiling(*labels[::-1])}
         by_layer = xr.DataArray(
             [*(np.mean(scores, axis=1) for scores in right.values()), circular],
             {"space": [*right, CIRCULAR], "layer": list(xs)},
@@ -87,7 +88,7 @@ class Fars(FormStudy):
                 "concept_rsa_beyond_ngrams": templates.beyond(
                     distances[FARS][layer], templates.distances(ngrams, None)
                 ),
-                "rsa_ceiling": ceiling,
+                "rsa_ceiling": ceilings["concept"],
                 "form_rsa": here.sel(by="form", space=FARS),
                 "form_accuracy": 1 - hidden[FARS].mean(),
                 "layer": layer,
@@ -119,19 +120,29 @@ class Fars(FormStudy):
             },
             figures=[
                 *draw_maps(xs[layer], texts, fars, layer),
-                *_line_figures(by_layer, rsa, ceiling, cka, by_rank),
+                *_line_figures(by_layer, rsa, ceilings, cka, by_rank),
                 self._pair_figure(xs[layer], fars),
             ],
             objects={"subspace": find_subspace(lens, xs[layer], texts, layer, self.chosen_rank)},
             provenance=texts.digest(),
         )
 
-    def _baselines(
-        self, lens: lb.Lens, prompts: list[lb.Prompt], ngrams: np.ndarray, layer: int
+    def _hidden_forms(
+        self, xs: ByLayer, spaces: Mapping[str, Finder | None], layers: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """Each at its best: with or without FARS and, if untrained, at any layer up to ours."""
+        """Where a probe for the form errs, at each text's own layer."""
+        used, place = np.unique(layers, return_inverse=True)
+        return {
+            name: 1 - at([crossfit.form_accuracy(xs[n], self.texts, find) for n in used], place)
+            for name, find in spaces.items()
+        }
+
+    def _baselines(
+        self, lens: lb.Lens, prompts: list[lb.Prompt], ngrams: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Each at its best: with or without FARS and, for the untrained model, at any layer."""
         with lens.untrained(self.seed):
-            untrained = reading.read(lens, prompts, range(layer + 1), self.pooling)
+            untrained = reading.read(lens, prompts, range(lens.shape.n_layers), self.pooling)
         sources = {
             "character n-grams": [ngrams],
             "mean embeddings": [reading.mean_embeddings(lens, prompts)],
@@ -148,20 +159,23 @@ class Fars(FormStudy):
     def _rsa(
         self, xs: ByLayer, templates: Templates, distances: Mapping[str, list[np.ndarray]]
     ) -> xr.DataArray:
-        """(by, space, layer), with the whole space's p-values, corrected across layers."""
+        """(by, space, layer), with the p-values that need no refit, corrected across layers."""
         tests = [
             test(np.array(distances[WHOLE]), self.draws, self.seed)
             for test in (templates.by_concept, templates.by_form)
         ]
-        labels = templates.concepts, templates.forms
-        inside = [lb.rsa(distances[FARS], a, groups=b) for a, b in (labels, labels[::-1])]
+        form = templates.by_form(np.array(distances[FARS]), self.draws, self.seed)
+        inside = [
+            lb.rsa(distances[FARS], templates.concepts, groups=templates.forms),
+            form.observed,
+        ]
         paper = [
             np.transpose([structure.paper_rsa(x, self.texts, find) for x in xs.values()])
             for find in (self.finders()[FARS], None)
         ]
         values = np.stack([inside, [test.observed for test in tests], *paper], axis=1)
         p = np.full_like(values, np.nan)
-        p[:, 1] = [test.p_corrected for test in tests]
+        p[:, 1], p[1, 0] = [test.p_corrected for test in tests], form.p_corrected
         axes = {
             "by": ["concept", "form"],
             "space": [FARS, WHOLE, CIRCULAR, UNCENTRED],
@@ -260,12 +274,15 @@ class Fars(FormStudy):
 def _line_figures(
     by_layer: xr.DataArray,
     rsa: xr.DataArray,
-    ceiling: float,
+    ceilings: Mapping[str, float],
     cka: xr.DataArray,
     by_rank: xr.DataArray,
 ) -> list[lb.Figure]:
-    concept, form = (rsa.sel(by=by).reset_coords(drop=True) for by in ("concept", "form"))
-    top = xr.full_like(concept[:1], ceiling).assign_coords(space=["ceiling"])
+    def with_ceiling(by: str) -> xr.DataArray:
+        lines = rsa.sel(by=by).reset_coords(drop=True)
+        top = xr.full_like(lines[:1], ceilings[by]).assign_coords(space=["ceiling"])
+        return xr.concat([lines, top], "space")
+
     dashed = [CIRCULAR, UNCENTRED, "ceiling"]
     return [
         lb.Figure.lines(
@@ -278,7 +295,7 @@ def _line_figures(
         ),
         lb.Figure.lines(
             "Concept RSA",
-            xr.concat([concept, top], "space"),
+            with_ceiling("concept"),
             "Ours compares only texts of different forms and instances. The paper's counts every "
             "pair, so one template's near copies raise it.",
             label="Spearman's ρ",
@@ -286,7 +303,7 @@ def _line_figures(
         ),
         lb.Figure.lines(
             "Form RSA",
-            form,
+            with_ceiling("form"),
             "Ours compares only texts of different concepts.",
             label="Spearman's ρ",
             dashed=dashed,

@@ -11,6 +11,7 @@ from lens_fars.crossfit import at, choose_by_others, transfer
 from lens_fars.patching import FULL
 from lens_fars.reading import read
 from lens_fars.studies.base import EditStudy
+from lens_fars.subspaces import centroids
 from lens_fars.targets import Targets
 from lens_fars.texts import Texts
 
@@ -108,9 +109,14 @@ class Gap(EditStudy):
 
 
 def _accuracy(xs: list[np.ndarray], texts: Texts, forms: list[int]) -> pd.DataFrame:
-    """Of a probe on the whole space, at the layer that is best for the other concepts."""
+    """Of a probe on the whole space, at the layer that is best for the other concepts.
+
+    Each form's mean is taken out, or the offset between forms would leave both at chance.
+    """
     tested = texts.forms != forms[0]
-    right = [transfer(x, texts, None)[tested, forms[0]] for x in xs]
+    place = np.unique(texts.forms, return_inverse=True)[1]
+    centred = (x - centroids(x, texts.forms)[place] for x in xs)
+    right = [transfer(x, texts, None)[tested, forms[0]] for x in centred]
     return _by_concept(at(right, choose_by_others(right, texts.concepts[tested])), texts[tested])
 
 

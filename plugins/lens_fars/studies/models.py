@@ -48,6 +48,8 @@ class Models(FormStudy):
                 f"{folder} is not a `fars` run on these texts. Give both studies the same data, or "
                 "the same seed and instances."
             )
+        if run.params["pooling"] != self.pooling or run.params["suffix"]:
+            raise lb.LensError(f"{folder} has a suffix or another pooling. Read the models alike.")
         return run.provenance["model"], run.arrays["profile"]
 
     def run(self, lens: lb.Lens) -> lb.Result:

@@ -1,5 +1,6 @@
 """Patching across forms, and across concepts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,11 +11,13 @@ import xarray as xr
 import lens_binding as lb
 from lens_fars import patching
 from lens_fars.crossfit import at, choose_by_others
-from lens_fars.patching import BYSTANDER, FULL, MATCHED
+from lens_fars.patching import BYSTANDER, FULL, MATCHED, RIVALS
 from lens_fars.questions import COLUMNS, Questions, check_questions
 from lens_fars.studies.base import EditStudy, published
 from lens_fars.subspaces import FARS, VARIANCE
-from lens_fars.targets import Targets
+from lens_fars.targets import NO_EDIT, Targets
+
+SWAP_CONTROLS = [BYSTANDER, *MATCHED]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,33 +59,37 @@ class Patch(EditStudy):
         )
         by_target = kept.mean("donor").dropna("target")
         overlap = by_target.overlap.mean("layer")
-        gain = _at_best_layer(swapped.gain, [BYSTANDER, *MATCHED])
-        rivals = {
-            name: overlap.sel(edit=FARS) - overlap.sel(edit=name) for name in patching.EDITS[1:]
+        gain, follows = map(_at_best_layer, (swapped.gain, swapped.follows))
+        kl = by_target.kl.mean("layer")
+        tests = {
+            f"FARS less each rival, over concepts: {name}": _paired(values, rivals)
+            for name, values, rivals in [
+                ("overlap", overlap, RIVALS),
+                ("KL", kl, RIVALS),
+                ("swap gain", gain, [VARIANCE, FULL, *SWAP_CONTROLS]),
+            ]
         }
         means = by_target.mean(["target", "layer"]).to_pandas()
         return lb.Result(
             title="Patching the subspace",
             summary=f"{self.describe()} {len(targets.rows)} "
             f"{'questions' if questions else 'texts'} are patched at their last token, one layer "
-            "at a time. Doing nothing keeps an overlap of 1, so only the last claim can show that "
-            "the model uses the subspace. For it, each concept's layer is chosen on the other "
-            "concepts; the first two average the layers.",
-            claims=lb.judge(_evidence(overlap, gain), self.seed),
+            "at a time. Doing nothing keeps an overlap of 1, so only the last two claims can show "
+            "that the model uses the subspace. For them, each concept's layer is chosen on the "
+            "other concepts. The others average the layers.",
+            claims=lb.judge(_evidence(overlap, gain, follows), self.seed),
             metrics={
                 "fars_overlap": means.overlap[FARS],
                 "pca_overlap": means.overlap[VARIANCE],
                 "full_overlap": means.overlap[FULL],
                 "swap_gain": gain.sel(edit=FARS).mean(),
-                "swap_follows": swapped.follows.sel(edit=FARS).mean(),
+                "swap_follows": follows.sel(edit=FARS).mean(),
             },
             arrays={str(name): kept[name] for name in kept}
             | {f"swap_{name}": swapped[name] for name in swapped},
             tables={
                 "The same problem from another form": means,
-                "FARS's overlap less each rival's, over concepts": lb.paired_tests(
-                    rivals, overlap.concept
-                ),
+                **tests,
                 "Another concept swapped in": swapped.mean("target").to_dataframe().reset_index(),
                 "By concept": _by_concept(overlap, gain, texts.concept_names),
             },
@@ -91,15 +98,22 @@ class Patch(EditStudy):
         )
 
 
-def _at_best_layer(gain: xr.DataArray, controls: list[str]) -> xr.DataArray:
+def _at_best_layer(gain: xr.DataArray) -> xr.DataArray:
     """(target, edit), at the layer where FARS leads its controls most on the other concepts."""
-    rivals = gain.sel(edit=controls)
+    rivals = gain.sel(edit=SWAP_CONTROLS)
     lead = gain.sel(edit=FARS) - rivals.isel(edit=rivals.mean("target").argmax("edit"))
     layers = choose_by_others(lead.T.values, gain.concept.values)
     return gain.isel(layer=0, drop=True).copy(data=at(gain.transpose("layer", ...).values, layers))
 
 
-def _evidence(overlap: xr.DataArray, gain: xr.DataArray) -> list[lb.Evidence]:
+def _paired(values: xr.DataArray, rivals: Sequence[str]) -> pd.DataFrame:
+    differences = {name: values.sel(edit=FARS) - values.sel(edit=name) for name in rivals}
+    return lb.paired_tests(differences, values.concept)
+
+
+def _evidence(
+    overlap: xr.DataArray, gain: xr.DataArray, follows: xr.DataArray
+) -> list[lb.Evidence]:
     def claim(
         statement: str, values: xr.DataArray, controls: list[str], **more: Any
     ) -> lb.Evidence:
@@ -113,7 +127,8 @@ def _evidence(overlap: xr.DataArray, gain: xr.DataArray) -> list[lb.Evidence]:
         )
 
     kept = {"measure": "overlap with the unedited top tokens", "min_margin": 0.02}
-    nothing = xr.zeros_like(gain.sel(edit=[FARS])).assign_coords(edit=["no edit"])
+
+    half = xr.full_like(follows.sel(edit=[FARS]), 0.5).assign_coords(edit=["half"])
     return [
         claim(
             "Swapping FARS between forms disturbs the output less than the paper's rivals do.",
@@ -126,11 +141,19 @@ def _evidence(overlap: xr.DataArray, gain: xr.DataArray) -> list[lb.Evidence]:
             "It disturbs it less than other steps of the same length.", overlap, [*MATCHED], **kept
         ),
         claim(
-            "With another concept swapped in, the output follows that concept.",
-            xr.concat([gain, nothing], "edit"),
-            [BYSTANDER, *MATCHED, "no edit"],
+            "With another concept swapped in, the output moves towards that concept's answer.",
+            gain,
+            [*SWAP_CONTROLS, NO_EDIT],
             measure="logit difference gained by the donor's answer",
             min_margin=0.25,
+        ),
+        claim(
+            "In most cases the output follows: it ends nearer the donor's than its own.",
+            xr.concat([follows, half], "edit"),
+            [*SWAP_CONTROLS, "half"],
+            measure="cases that follow, by KL",
+            min_margin=0.0,
+            published=published(0.05, "GPT-2 XL", "every position patched, within one form"),
         ),
     ]
 
@@ -144,10 +167,8 @@ def _by_concept(overlap: xr.DataArray, gain: xr.DataArray, names: Any) -> pd.Dat
 def _figures(kept: xr.Dataset, swapped: xr.Dataset) -> list[lb.Figure]:
     by_layer = kept.mean(["target", "donor"]).transpose("edit", "layer")
     swaps = swapped.mean("target").transpose("edit", "layer")
-    dashed = [*MATCHED, BYSTANDER]
-    pairs = (
-        kept.overlap.mean("layer").to_dataframe().groupby(["edit", "source", "form"]).overlap.mean()
-    )
+    dashed = [*SWAP_CONTROLS, NO_EDIT]
+    pairs = kept.mean("layer").to_dataframe().groupby(["edit", "source", "form"]).overlap.mean()
     return [
         lb.Figure.lines(
             "What is left of the output",
@@ -173,6 +194,6 @@ def _figures(kept: xr.Dataset, swapped: xr.Dataset) -> list[lb.Figure]:
                 label="overlap",
                 limit=1,
             )
-            for name in (FARS, FULL)
+            for name in (FARS, VARIANCE, FULL)
         ),
     ]

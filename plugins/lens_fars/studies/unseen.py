@@ -58,7 +58,7 @@ class Unseen(FormStudy):
 
     def run(self, lens: lb.Lens) -> lb.Result:
         texts = self.texts
-        xs = reading.read(lens, texts.prompts(lens), reading.spaced_layers(lens, 6), self.pooling)
+        xs = reading.read(lens, texts.prompts(lens), reading.spaced_layers(lens, 4), self.pooling)
         scores = pd.concat(
             self._score(xs, held).assign(split=kind) for kind, held in self._splits()
         )
@@ -74,7 +74,7 @@ class Unseen(FormStudy):
                 measure="cross-form accuracy among the held-out concepts",
                 values=part[FARS],
                 controls={space: part[space] for space in spaces if space not in (FARS, WHOLE)},
-                units=part.concept,
+                units=part.concept if name == "concepts" else part.group,
                 min_margin=0.05,
             )
             for name, part in parts.items()
@@ -110,11 +110,16 @@ class Unseen(FormStudy):
         new = np.isin(self.texts.concepts, held)
         seen, unseen = self.texts[~new], self.texts[new]
         spaces = finders(min(self.chosen_rank, len(np.unique(seen.concepts)) - 1), self.seed)
-        x = max(xs.values(), key=lambda x: accuracy(x[~new], seen, spaces[FARS]).mean())
         templates = Templates.of(unseen)
         apart = {"groups": templates.forms}
-        columns: dict[str, Any] = {"concept": unseen.concepts, GUESS: 1 / len(held)}
+        columns: dict[str, Any] = {
+            "concept": unseen.concepts,
+            "group": held.min(),
+            GUESS: 1 / len(held),
+        }
         for name, find in {**spaces, WHOLE: None}.items():
+            fits = [accuracy(x[~new], seen, find).mean() for x in xs.values()]
+            x = list(xs.values())[np.argmax(fits)]
             z = project(x, self.texts, ~new, find)[new]
             columns[name] = accuracy(z, unseen, None)
             columns[f"RSA, {name}"] = lb.rsa(

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +16,8 @@ from lens_othello.probing import SQUARES, Fitter, LayerProbes, role_rank_within
 from lens_othello.records import as_games
 from lens_othello.states import States
 
-TRAIN, VALIDATION, TEST = 3, 4, 5  # streams of games, apart from those that trained the model
+# Streams of games, apart from those that trained the model.
+TRAIN, VALIDATION, TEST, REPEAT = 3, 4, 5, 6
 PAPER_SHARE = 0.6
 
 
@@ -28,6 +30,8 @@ class BoardStudy(lb.Study):
     data: lb.Data = None
     """Your own games to test on: PGN, WTHOR or one transcript a line. The probes are still fitted,
     and every choice made, on random games."""
+    transpose: bool = False
+    """Swap the rows and columns of your games, for a model that learnt letters as rows."""
     n_train: int = 1500
     """How many games the probes are fitted to."""
     n_validation: int = 150
@@ -49,22 +53,23 @@ class BoardStudy(lb.Study):
         self.require(n_train=2, n_validation=1, n_test=1, steps=1)
         if self.role_rank not in (None, *range(2, SQUARES + 1)):
             raise lb.LensError(f"role_rank is {self.role_rank!r}. Give 2 to {SQUARES}.")
-        self.test_games()
+        self.describe()
 
-    @property
-    def fitter(self) -> Fitter:
-        return Fitter(self.steps, self.seed)
+    def fitter(self, lens: lb.Lens) -> Fitter:
+        return Fitter(self.steps, self.seed, lens.device)
 
     def rank_for(self, lens: lb.Lens) -> int:
         return self.role_rank or role_rank_within(PAPER_SHARE, lens.shape.d_model)
 
+    @cached_property
     def test_games(self) -> Games:
         if self.data is None:
             return Games.random(self.n_test, [self.seed, TEST])
         games = as_games(self.data)
-        return games[
+        drawn = games[
             np.sort(np.random.default_rng(self.seed).permutation(len(games))[: self.n_test])
         ]
+        return drawn.transposed() if self.transpose else drawn
 
     def validation_games(self) -> Games:
         return Games.random(self.n_validation, [self.seed, VALIDATION])
@@ -74,14 +79,17 @@ class BoardStudy(lb.Study):
         return States.read(lens, Games.random(self.n_train, [self.seed, TRAIN]), layers)
 
     def probe_layers(self, lens: lb.Lens, layers: Iterable[int]) -> tuple[States, LayerProbes]:
+        """A linear probe for each layer, and the training states at the best one."""
         train = self.training_states(lens, layers)
         validation = States.read(lens, self.validation_games(), train.activations)
-        return train, LayerProbes.fit(self.fitter, train, validation)
+        probes = LayerProbes.fit(self.fitter(lens), train, validation)
+        return States(train.games, {probes.layer: train.activations[probes.layer]}), probes
 
-    def describe(self, test: Games) -> str:
-        limited = " (n_test allows no more)" * (len(test) == self.n_test)
+    def describe(self) -> str:
+        count = len(self.test_games)
+        limited = " (n_test allows no more)" * (count == self.n_test)
         source = "random games" if self.data is None else f"of your games{limited}"
-        return f"Fitted to {self.n_train:,} random games, and tested on {len(test):,} {source}."
+        return f"Fitted to {self.n_train:,} random games, and tested on {count:,} {source}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +100,7 @@ class OneLayerStudy(BoardStudy):
     def probe_layer(self, lens: lb.Lens) -> tuple[States, int, lb.LinearProbe]:
         layers = range(lens.shape.n_layers) if self.layer is None else [self.layer]
         train, probes = self.probe_layers(lens, layers)
-        kept = {probes.layer: train.activations[probes.layer]}
-        return States(train.games, kept), probes.layer, probes.best
+        return train, probes.layer, probes.best
 
     def check(self) -> None:
         if self.layer is not None:

@@ -44,10 +44,10 @@ class Edit(BoardStudy):
         if not self.scales or not all(0 < scale < np.inf for scale in self.scales):
             raise lb.LensError(f"scales is {self.scales}. Give one or more positive numbers.")
         super().check()
-        check_long_enough(self.test_games())
+        check_long_enough(self.test_games)
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        editors, games = self._editors(lens), self.test_games()
+        editors, games = self._editors(lens), self.test_games
         parts, settings, drawn = [], {}, {}
         for n in range(1, MOST_SQUARES + 1):
             validation = Cases.draw(self.validation_games(), self.n_validation, n, [self.seed, n])
@@ -71,7 +71,7 @@ class Edit(BoardStudy):
             shown[f"After the {name} edit"] = lens.logits(drawn[2].prompts, under=recipes)
         return lb.Result(
             title="Othello: editing the board",
-            summary=f"{self.describe(games)} In each of {errors_by_case.sizes['case']:,} cases, "
+            summary=f"{self.describe()} In each of {errors_by_case.sizes['case']:,} cases, "
             "one to four discs are flipped or removed. An error is a move that the model offers "
             "and the changed board forbids, or the reverse.",
             claims=lb.judge([_evidence(errors_by_case, name) for name in editors], self.seed),
@@ -92,11 +92,12 @@ class Edit(BoardStudy):
         train = self.training_states(lens, range(lens.shape.n_layers))
         layers, rank = train.activations.items(), self.rank_for(lens)
         spreads = {layer: x.var(0).sum().sqrt().item() for layer, x in layers}
-        linear = {layer: self.fitter.linear(x, train.boards) for layer, x in layers}
-        tpr = {layer: self.fitter.tpr(x, train.boards, rank) for layer, x in layers}
+        linear = {layer: self.fitter(lens).linear(x, train.boards) for layer, x in layers}
+        tpr = {layer: self.fitter(lens).tpr(x, train.boards, rank) for layer, x in layers}
         tables = {
             "linear": {layer: editing.towards_target(probe) for layer, probe in linear.items()},
             "TPR": {layer: editing.rebinding(probe) for layer, probe in tpr.items()},
+            "encoding": {layer: editing.encoding(x, train.boards) for layer, x in layers},
             "solved linear": {layer: editing.solving(probe) for layer, probe in linear.items()},
         }
         return {name: BoardEditor(by_layer, spreads) for name, by_layer in tables.items()}

@@ -2,23 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
 import xarray as xr
-from jaxtyping import Float, Int
 from torch import Tensor
 
 import lens_binding as lb
-from lens_othello import layout, pictures
-from lens_othello.probing import CLASSES, SQUARES, square_directions
+from lens_othello import layout, pictures, sources
+from lens_othello.games import Games
+from lens_othello.probing import SQUARES, Fitter, square_directions
+from lens_othello.sources import MODEL
 from lens_othello.states import States
-from lens_othello.studies.base import OneLayerStudy, digest, published
+from lens_othello.studies.base import REPEAT, OneLayerStudy, digest, published
 
-MODEL, SHUFFLED = "model", "shuffled squares"
+SHUFFLED = "shuffled squares"
 FITTED, RANDOM, FREE = "as fitted", "random gauge", "gauge-free"
 PICTURED_MOVE = 15
 
@@ -31,57 +32,54 @@ class Geometry(OneLayerStudy):
     """Ask whether the square embeddings hold the board's layout, and what put it there."""
 
     repeats: int = 10
-    """How many probes to fit for the model and for each control, each with its own seed and its
-    own half of the games. They are the claims' units."""
+    """How many probes to fit for the model and for each control. Each repeat has its own games,
+    seed, random codes and untrained model. They are the claims' units."""
+    n_train: int = 600
+    """How many games each probe is fitted to."""
     n_test: int = 200
-
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"full": {"n_train": 3000}}
+    steps: int = 200
 
     def check(self) -> None:
         self.require(repeats=2)
+        if self.role_rank == SQUARES:
+            raise lb.LensError(
+                "At role_rank 64 the gauge alone sets every angle. Give a lower one."
+            )
         super().check()
 
     def run(self, lens: lb.Lens) -> lb.Result:
         train, layer, linear = self.probe_layer(lens)
-        test, rank = States.read(lens, self.test_games(), [layer]), self.rank_for(lens)
-        x, width = train.activations[layer], lens.shape.d_model
-        with lens.untrained(self.seed):
-            untrained = self.training_states(lens, [layer]).activations[layer]
-        independent = _independent(train.boards, self.seed)
-        sources = {
-            MODEL: (x, train.boards),
-            "untrained model": (untrained, train.boards),
-            "random codes of real boards": (_coded(train.boards, width, self.seed), train.boards),
-            "independent squares": (_coded(independent, width, self.seed), independent),
-        }
-        probes = {name: self._repeat(*source, train, rank) for name, source in sources.items()}
-        roles = {name: [probe.roles_[0] for probe in fits] for name, fits in probes.items()}
+        test, rank = States.read(lens, self.test_games, [layer]), self.rank_for(lens)
+        fitter, x = self.fitter(lens), train.activations[layer]
+        noise = sources.matching_noise(fitter, train.boards, x, linear)
+        seeds = range(self.seed * self.repeats, (self.seed + 1) * self.repeats)
+        repeats = [self._repeat(lens, layer, noise, replace(fitter, seed=seed)) for seed in seeds]
+        roles = {name: [fits[name][0].roles_[0] for fits in repeats] for name in repeats[0]}
+        accuracy = {name: np.mean([fits[name][1] for fits in repeats]) for name in repeats[0]}
         roles[SHUFFLED] = [layout.shuffled(r, seed) for seed, r in enumerate(roles[MODEL])]
-        r2, first = _gap_r2(roles), probes[MODEL][0]
-        trilinear = {n: self.fitter.tpr(x, train.boards, (n, 8)) for n in (8, 6)}
+        agreement = {name: _agreement(fits) for name, fits in roles.items()}
+        r2, first = _gap_r2(roles), repeats[0][MODEL][0]
+        trilinear = {n: fitter.tpr(x, train.boards, (n, 8)) for n in (8, 6)}
         moment = min(PICTURED_MOVE, (test.where[0] == 0).sum() - 1)
         colours = square_directions(linear).diff(dim=-1)[..., -1].T
+        more = pd.DataFrame({"agreement between seeds": agreement, "accuracy": accuracy})
         return lb.Result(
             title="Othello: the geometry of the squares",
-            summary=f"{self.describe(test.games)} Layer {layer}, role rank {rank}. The claims' "
-            "units are refits of the probe, so they say nothing of other models.",
+            summary=f"{self.describe()} Layer {layer}, role rank {rank}. The claims' units are "
+            "refits of the probe, so they say nothing of other models.",
             claims=lb.judge(_evidence(r2), self.seed),
             metrics={
                 "gap_r2": r2.sel(source=MODEL, gauge=FITTED).mean(),
                 "gauge_free_gap_r2": r2.sel(source=MODEL, gauge=FREE).mean(),
                 "linear_gap_r2": layout.gap_r2(colours),
                 "adjacent_share": np.mean([layout.neighbours(r)["adjacent"] for r in roles[MODEL]]),
-                "seed_agreement": _agreement(roles[MODEL]),
+                "seed_agreement": agreement[MODEL],
                 "tpr_accuracy": test.accuracy(first, layer).mean(),
                 "layer": layer,
             },
             arrays={"gap_r2": r2, "gaps": layout.gap_table(roles[MODEL][0])},
             tables={
-                "Gap R² in each gauge": r2.mean("repeat")
-                .to_pandas()
-                .assign(
-                    **{"agreement between seeds": [_agreement(fits) for fits in roles.values()]}
-                ),
+                "Gap R² in each gauge": r2.mean("repeat").to_pandas().join(more),
                 "What a square's nearest embeddings are": _neighbours(roles),
                 "The trilinear probes' singular values": _spectra(trilinear, test, layer),
             },
@@ -100,23 +98,17 @@ class Geometry(OneLayerStudy):
             provenance=digest(test.games),
         )
 
-    def _repeat(self, x: Tensor, boards: Tensor, train: States, rank: int) -> list[lb.TPRProbe]:
-        probes = []
-        for seed in range(self.seed * self.repeats, (self.seed + 1) * self.repeats):
-            half = lb.split(train.where[0], [1, 1], seed)[0]
-            probes.append(replace(self.fitter, seed=seed).tpr(x[half], boards[half], rank))
-        return probes
-
-
-def _coded(boards: Int[Tensor, "state 64"], width: int, seed: int) -> Float[Tensor, "state width"]:
-    """What a model would hold if it gave each square's each class a random vector, and summed."""
-    codes = torch.randn(SQUARES * CLASSES, width, generator=torch.Generator().manual_seed(seed))
-    return F.embedding_bag(boards.long() + CLASSES * torch.arange(SQUARES), codes, mode="sum")
-
-
-def _independent(boards: Int[Tensor, "state 64"], seed: int) -> Int[Tensor, "state 64"]:
-    """Each square keeps its frequencies, and loses its ties to the others."""
-    return torch.from_numpy(np.random.default_rng(seed).permuted(boards.numpy(), axis=0))
+    def _repeat(
+        self, lens: lb.Lens, layer: int, noise: float, fitter: Fitter
+    ) -> dict[str, tuple[lb.TPRProbe, float]]:
+        """Each source's probe, and its accuracy on games that it was not fitted to."""
+        games = Games.random(self.n_train + self.n_validation, [fitter.seed, REPEAT])
+        states, fits = States.read(lens, games, [layer]), {}
+        seen = torch.from_numpy(states.where[0] < self.n_train)
+        for name, (x, boards) in sources.of_boards(lens, states, layer, noise, fitter.seed).items():
+            probe = fitter.tpr(x[seen], boards[seen], self.rank_for(lens))
+            fits[name] = probe, probe.score(x[~seen], boards[~seen])
+        return fits
 
 
 def _gap_r2(roles: Roles) -> xr.DataArray:
@@ -144,8 +136,8 @@ def _evidence(r2: xr.DataArray) -> list[lb.Evidence]:
             **more,
         )
 
-    no_layout = [SHUFFLED, "independent squares"]
-    no_training = ["random codes of real boards", "untrained model"]
+    no_layout = [SHUFFLED, sources.INDEPENDENT]
+    no_training = [sources.CODED, sources.NOISY, sources.UNTRAINED]
     paper = published(0.54, "Lee, Viégas and Wattenberg; 0.24 for random codes")
     return [
         claim("The square embeddings reflect the board's layout.", FITTED, no_layout),

@@ -19,6 +19,7 @@ from lens_othello.states import EMBEDDING, States, residual
 from lens_othello.studies.base import BoardStudy, digest, published
 
 ONE_POINT = 0.01
+NO_FLIPS, UNTRAINED = "the moves, with no flips", "untrained model"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,7 @@ class Othello(BoardStudy):
         layers = range(EMBEDDING, lens.shape.n_layers)
         train, linear = self.probe_layers(lens, layers)
         test, layer, rank = (
-            States.read(lens, self.test_games(), layers),
+            States.read(lens, self.test_games, layers),
             linear.layer,
             self.rank_for(lens),
         )
@@ -43,7 +44,8 @@ class Othello(BoardStudy):
             "trilinear": (8, 8),
         }
         tprs = {
-            n: self.fitter.tpr(train.activations[layer], train.boards, r) for n, r in ranks.items()
+            n: self.fitter(lens).tpr(train.activations[layer], train.boards, r)
+            for n, r in ranks.items()
         }
         probes: dict[str, lb.RoleProbe] = {"linear": linear.best, **tprs}
         decoded = {
@@ -83,7 +85,11 @@ class Othello(BoardStudy):
                 rung="decodable",
                 measure="squares right",
                 values=accuracy["bilinear"],
-                controls={"linear probe, less one point": accuracy["linear"] - ONE_POINT},
+                # The full rank can be any linear probe, and is fitted for as long as this one.
+                controls={
+                    f"{name}, less one point": accuracy[name] - ONE_POINT
+                    for name in ("linear", "bilinear, full rank")
+                },
                 units=test.units,
                 min_margin=0,
                 published=published(0.983, "the same replication; 57.5% of the parameters"),
@@ -93,7 +99,7 @@ class Othello(BoardStudy):
         first_game = test.where[0] == 0
         return lb.Result(
             title="Othello: reading the board",
-            summary=f"{self.describe(test.games)} The validation games chose layer {layer}.",
+            summary=f"{self.describe()} The validation games chose layer {layer}.",
             claims=lb.judge(evidence, self.seed),
             metrics={
                 "legal_move_rate": legal[goes_on].float().mean(),
@@ -150,7 +156,7 @@ class Othello(BoardStudy):
         self, lens: lb.Lens, train: States, test: States, linear: LayerProbes
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Each position's accuracy, and whether its top move is legal, under each control."""
-        layer, last, fit = linear.layer, lens.shape.n_layers - 1, self.fitter.linear
+        layer, last, fit = linear.layer, lens.shape.n_layers - 1, self.fitter(lens).linear
         with lens.untrained(self.seed):
             untrained = fit(self.training_states(lens, [layer]).activations[layer], train.boards)
             blank = States.read(lens, test.games, {layer, last})
@@ -158,15 +164,15 @@ class Othello(BoardStudy):
         order = np.random.default_rng(self.seed).permutation(len(train.boards))
         listed = fit(train.move_list(), train.boards).predict(test.move_list())
         reading = {
-            "the moves, with no flips": (listed == test.boards).float().mean(1),
-            "untrained model": blank.accuracy(untrained, layer),
+            NO_FLIPS: (listed == test.boards).float().mean(1),
+            UNTRAINED: blank.accuracy(untrained, layer),
             "embedding layer": test.accuracy(linear.probes[EMBEDDING], EMBEDDING),
             "permuted labels": test.accuracy(
                 fit(train.activations[layer], train.boards[order]), layer
             ),
         }
         playing = {
-            "untrained model": _top_move_is_legal(guesses, test),
+            UNTRAINED: _top_move_is_legal(guesses, test),
             "a random square beside a disc": test.chance_of_legal(),
         }
         return reading, playing
@@ -200,7 +206,7 @@ def _comparison(
 
 def _layer_figure(by_layer: xr.DataArray, controls: Mapping[str, Tensor]) -> lb.Figure:
     means = by_layer.mean("square")
-    levels = {name: controls[name].mean().item() for name in list(controls)[:2]}
+    levels = {name: controls[name].mean().item() for name in (NO_FLIPS, UNTRAINED)}
     lines = {"linear probe": means, **{name: 0 * means + level for name, level in levels.items()}}
     return lb.Figure.lines(
         "Accuracy by layer",

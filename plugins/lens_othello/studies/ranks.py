@@ -11,11 +11,13 @@ from torch import Tensor
 
 import lens_binding as lb
 from lens_othello import factorising
-from lens_othello.probing import SQUARES
+from lens_othello.probing import SQUARES, Fitter
 from lens_othello.states import States
 from lens_othello.studies.base import OneLayerStudy, digest, published
 
 TPR = "bilinear TPR"
+SVDS = ["SVD", "centred SVD"]
+OTHERS = ["NMF", "PCA, refitted", "low rank, fitted"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +38,10 @@ class Ranks(OneLayerStudy):
 
     def run(self, lens: lb.Lens) -> lb.Result:
         train, layer, linear = self.probe_layer(lens)
-        test, chosen = States.read(lens, self.test_games(), [layer]), self.rank_for(lens)
+        test, chosen = States.read(lens, self.test_games, [layer]), self.rank_for(lens)
         sizes, accuracy = {}, {}
         for rank in sorted({*self.ranks, chosen}):
-            sizes[rank], probes = self._at_one_size(train, layer, linear, rank)
+            sizes[rank], probes = self._at_one_size(self.fitter(lens), train, layer, linear, rank)
             accuracy[rank] = {name: test.accuracy(probe, layer) for name, probe in probes.items()}
         means = pd.DataFrame(accuracy).T.map(lambda values: values.mean().item())
         means.index.name, whole = "role rank", test.accuracy(linear, layer).mean().item()
@@ -58,12 +60,12 @@ class Ranks(OneLayerStudy):
 
         paper = published(0.99, "Lee, Viégas and Wattenberg; 0.85 for the SVD")
         evidence = [
-            beats("beats a truncated SVD of the linear probe", list(means)[1:3], published=paper),
-            beats("beats other factorisations, fitted ones too", list(means)[3:]),
+            beats("beats a truncated SVD of the linear probe", SVDS, published=paper),
+            beats("beats other factorisations, fitted ones too", OTHERS),
         ]
         return lb.Result(
             title="Othello: how small can the probe be?",
-            summary=f"{self.describe(test.games)} At layer {layer}, the linear probe has "
+            summary=f"{self.describe()} At layer {layer}, the linear probe has "
             f"{linear.n_parameters:,} parameters.",
             claims=lb.judge(evidence, self.seed),
             metrics={
@@ -81,19 +83,21 @@ class Ranks(OneLayerStudy):
         )
 
     def _at_one_size(
-        self, train: States, layer: int, linear: lb.LinearProbe, role_rank: int
+        self, fitter: Fitter, train: States, layer: int, linear: lb.LinearProbe, role_rank: int
     ) -> tuple[int, dict[str, lb.RoleProbe]]:
         x: Tensor = train.activations[layer]
-        tpr = self.fitter.tpr(x, train.boards, role_rank)
-        rank = factorising.rank_within(tpr.n_parameters, x.shape[1])
-        return tpr.n_parameters, {
-            TPR: tpr,
-            "SVD": factorising.svd(linear, x, rank, centred=False),
-            "centred SVD": factorising.svd(linear, x, rank, centred=True),
-            "NMF": factorising.nmf(linear, x, rank, self.seed),
-            "PCA, refitted": factorising.pca(self.fitter, x, train.boards, rank),
-            "low rank, fitted": self.fitter.linear(x, train.boards, rank),
-        }
+        tpr = fitter.tpr(x, train.boards, role_rank)
+        plain, centred = (
+            factorising.rank_within(tpr.n_parameters, x.shape[1], centred=c) for c in (False, True)
+        )
+        probes = [
+            factorising.svd(linear, x, plain, centred=False),
+            factorising.svd(linear, x, centred, centred=True),
+            factorising.nmf(linear, x, plain, self.seed),
+            factorising.pca(fitter, x, train.boards, centred),
+            fitter.linear(x, train.boards, centred),
+        ]
+        return tpr.n_parameters, dict(zip([TPR, *SVDS, *OTHERS], [tpr, *probes], strict=True))
 
 
 def _figure(means: pd.DataFrame, sizes: list[int], full_size: int, whole: float) -> lb.Figure:
