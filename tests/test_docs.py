@@ -20,8 +20,8 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
     ids=lambda page: page.name,
 )
 def test_examples_run(page, pretrained, monkeypatch, tmp_path, capsys):
-    lens = pretrained("openai-community/gpt2")
-    monkeypatch.setattr(lb, "attach", lambda name: lens)
+    lens, attach = pretrained("openai-community/gpt2"), lb.attach
+    monkeypatch.setattr(lb, "attach", lambda m: lens if isinstance(m, str) else attach(m))
     monkeypatch.setattr(registry, "_decorated", {})
     monkeypatch.chdir(tmp_path)
     code = "\n".join(EXAMPLE.findall(page.read_text()))

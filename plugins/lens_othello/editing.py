@@ -1,6 +1,6 @@
 """Recipes that write a change of the board into the model, by way of a probe at each layer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ from torch import Tensor
 
 import lens_binding as lb
 from lens_othello.cases import Cases
-from lens_othello.probing import CLASSES, SQUARES, square_directions
-from lens_othello.states import residual
+from lens_othello.probing import CLASSES, SQUARES
+from lens_othello.states import States, residual
 
 Table = Float[Tensor, "64 3 3 width"]
 """What to add, for each square, to turn each class into each other."""
@@ -32,12 +32,6 @@ def rebinding(probe: lb.TPRProbe) -> Table:
     return _differences(bound @ writer)
 
 
-def solving(probe: lb.RoleProbe) -> Table:
-    """The same idea with no factors: the shortest step that changes only this square's logits."""
-    writer = torch.linalg.pinv(square_directions(probe).flatten(1), rtol=1e-5)
-    return _differences(writer.view(SQUARES, CLASSES, -1))
-
-
 def encoding(x: Float[Tensor, "state width"], boards: Int[Tensor, "state 64"]) -> Table:
     """No probe: how the activations differ, on average, for boards that differ in one square."""
     present = F.one_hot(boards.long(), CLASSES).flatten(1).float()
@@ -53,6 +47,13 @@ class BoardEditor(lb.Saved):
     """A `Table` for each layer."""
     spreads: Mapping[int, float]
     """Each layer's typical distance from its mean activation: the length of a step of scale 1."""
+
+    @classmethod
+    def of(cls, states: States, table: Callable[[Tensor], Tensor]) -> "BoardEditor":
+        """`table` makes one layer's from its activations."""
+        layers = states.activations.items()
+        spreads = {layer: x.var(0).sum().sqrt().item() for layer, x in layers}
+        return cls({layer: table(x) for layer, x in layers}, spreads)
 
     def steps(self, cases: Cases, emphasis: Any = None) -> Float[Tensor, "layer case width"]:
         """`emphasis` has a weight for each of a case's squares. By default they are equal."""

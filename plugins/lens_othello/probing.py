@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -21,18 +22,21 @@ class Fitter:
     """For a linear probe. A factored one starts from random embeddings, and takes more."""
     seed: int = 0
     device: str = "cpu"
+    penalty: float | int = lb.LinearProbe.penalty
 
     def linear(self, x: Tensor, boards: Tensor, rank: int | None = None) -> lb.LinearProbe:
-        steps = self.steps if rank is None else 3 * self.steps
-        return lb.LinearProbe(rank, steps=steps, seed=self.seed).fit(
-            x.to(self.device), boards, [CLASSES]
-        )
+        probe = lb.LinearProbe(rank, **self._settings(factored=rank is not None))
+        return probe.fit(x.to(self.device), boards, [CLASSES])
 
     def tpr(self, x: Tensor, boards: Tensor, rank: int | tuple[int, int]) -> lb.TPRProbe:
         """Bilinear, or trilinear if given a rank for the rows and one for the columns."""
-        probe = lb.TPRProbe(rank, FILLER_RANK, steps=3 * self.steps, seed=self.seed)
+        probe = lb.TPRProbe(rank, FILLER_RANK, **self._settings(factored=True))
         labels = boards if isinstance(rank, int) else boards.view(-1, 8, 8)
         return probe.fit(x.to(self.device), labels, [CLASSES])
+
+    def _settings(self, factored: bool) -> dict[str, Any]:
+        steps = 3 * self.steps if factored else self.steps
+        return {"steps": steps, "seed": self.seed, "penalty": self.penalty}
 
 
 @dataclass(frozen=True)
