@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from lens_binding.engine.engine import Engine
 from lens_binding.engine.fwd_hooks import fwd_hooks
 from lens_binding.engine.generate import generate, sampler
 from lens_binding.engine.metrics import Scoring
-from lens_binding.engine.placement import place, place_edits
+from lens_binding.engine.placement import place_edits, place_reads
 from lens_binding.engine.scoring import Metric
 from lens_binding.engine.sweep import Sweep
 from lens_binding.errors import LensError
@@ -152,12 +151,12 @@ class Lens:
         tokenised = self.tokenise(prompts)
         single = isinstance(sites, Site | Recipe)
         wanted = [sites] if isinstance(sites, Site | Recipe) else list(sites)
-        recipes = [s if isinstance(s, Recipe) else Recipe(s, at or Every()) for s in wanted]
+        at = at or Every()
+        recipes = [s if isinstance(s, Recipe) else Recipe(s, at) for s in wanted]
         if not recipes or any(recipe.edit for recipe in recipes):
             raise LensError("Give `capture` one or more sites to read, and any edits as `under`.")
         with self._engine("Capturing", len(tokenised)) as engine:
-            reads = [place(engine.adapter, recipe, tokenised) for recipe in recipes]
-            reads = [replace(read, continues=False) for read in reads]
+            reads = place_reads(engine.adapter, recipes, tokenised)
             edits = place_edits(engine.adapter, under, tokenised)
             found: list[Tensor] = capture(engine, tokenised, reads, edits, torch.device("cpu"))
         for index, values in enumerate(found):
@@ -178,6 +177,11 @@ class Lens:
             parts = rows.split(engine.budget.rows_of_logits(), dim=1)
             logits = [adapter.logits(p.to(adapter.device, adapter.dtype)).cpu() for p in parts]
         return torch.cat(logits, dim=1).reshape(*residuals.shape[:-1], -1)
+
+    def token_directions(self, tokens: Any) -> Tensor:
+        """These token ids' rows of the unembedding, as (token, d_model)."""
+        weight, _ = adapt(self.model).unembedding()
+        return weight.detach()[torch.as_tensor(tokens, device=weight.device)].float().cpu()
 
     def score(
         self,

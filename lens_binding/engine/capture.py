@@ -1,6 +1,6 @@
 """Read activations: one pass for any number of sites, keeping only the chosen tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -32,8 +32,9 @@ def capture(
     if stops_early:
         edits = [edit for edit in edits if (edit.site.layer or 0) <= last_layer]
     lengths = [len(prompt) for prompt in prompts]
+    distinct = {id(read.tokens): read for read in reads}
     if engine.may(Shortcut.PREFIX) and not any(read.site.is_attention for read in reads):
-        lengths = [_last_needed(reads, example) + 1 for example in range(len(prompts))]
+        lengths = [_last_needed(distinct.values(), example) + 1 for example in range(len(prompts))]
     stores = [_Store(read, max(lengths), device) for read in reads]
 
     def capacity(length: int) -> int:
@@ -42,9 +43,10 @@ def capture(
     for examples in batches(lengths, capacity, engine.may(Shortcut.PADDING)):
         rows = [Row(i, len(prompts[i]), lengths[i], edits) for i in examples]
         hooks = edit_hooks(rows)
+        selections = {key: Selection(read, enumerate(rows)) for key, read in distinct.items()}
         for store in stores:
-            name = store.read.site.hook
-            hooks[name] = store.reader(rows, hooks.get(name), before_edits)
+            name, cells = store.read.site.hook, selections[id(store.read.tokens)]
+            hooks[name] = store.reader(cells.moved_to(store.read), hooks.get(name), before_edits)
         batch = pad([prompts[i].ids[: lengths[i]] for i in examples], adapter.device)
         with engine.running(hooks):
             if stops_early:
@@ -55,7 +57,7 @@ def capture(
     return [store.values for store in stores]
 
 
-def _last_needed(reads: Sequence[Placed], example: int) -> int:
+def _last_needed(reads: Iterable[Placed], example: int) -> int:
     return max((token.position for read in reads for token in read.tokens[example]), default=0)
 
 
@@ -66,9 +68,7 @@ class _Store:
         self.read, self.longest, self.device = read, longest, device
         self.values = torch.empty(0)
 
-    def reader(self, rows: Sequence[Row], edit: Hook | None, before_edit: bool) -> Hook:
-        selection = Selection(self.read, enumerate(rows))
-
+    def reader(self, selection: Selection, edit: Hook | None, before_edit: bool) -> Hook:
         def read(activation: Tensor) -> None:
             seen = tokens_second(self.read.site, activation)
             index, slots = selection.index(seen)

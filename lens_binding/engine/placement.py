@@ -1,5 +1,6 @@
 """Recipes resolved against prompts, and the hooks that carry them out on a batch."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,17 @@ def place(adapter: Adapter, recipe: Recipe, prompts: Sequence[Prompt]) -> Placed
     return Placed(recipe.site, recipe.edit, tokens, recipe.at.continues and not per_token)
 
 
+def place_reads(
+    adapter: Adapter, recipes: Sequence[Recipe], prompts: Sequence[Prompt]
+) -> list[Placed]:
+    """Reads at one `Positions` share their tokens: beside a small model, listing them is slow."""
+    for recipe in recipes:
+        adapter.check(recipe.site)
+    distinct = {id(recipe.at): recipe.at for recipe in recipes}
+    tokens = {key: number(at.find_all(prompts)) for key, at in distinct.items()}
+    return [Placed(recipe.site, None, tokens[id(recipe.at)]) for recipe in recipes]
+
+
 def place_edits(adapter: Adapter, recipes: Recipes, prompts: Sequence[Prompt]) -> list[Placed]:
     for recipe in as_list(recipes):
         if not isinstance(recipe, Recipe) or recipe.edit is None:
@@ -95,6 +107,12 @@ class Selection:
             for token in row.chosen(placed)
         ]
         self.cells = torch.tensor(cells, dtype=torch.long).reshape(-1, 3)
+
+    def moved_to(self, placed: Placed) -> "Selection":
+        """The same cells, for another recipe with the same tokens."""
+        twin = copy.copy(self)
+        twin.placed = placed
+        return twin
 
     def index(self, activation: Tensor) -> tuple[tuple[Tensor | int, ...], Tensor]:
         """The index into `activation` and the slots. A pass may show only the last few tokens."""

@@ -1,0 +1,13 @@
+from .bundles import Bundle as Bundle
+from .bundles import audit as audit
+from .calculator import Call as Call
+from .decoder import Decoder as Decoder
+from .requests import Request as Request
+from .requests import generate as generate
+from .route import Route as Route
+from .studies.arithmetic import Arithmetic as Arithmetic
+from .studies.chunks import Chunks as Chunks
+from .studies.controls import Controls as Controls
+from .studies.helix import Helix as Helix
+from .studies.limits import Limits as Limits
+from .studies.write import Write as Write

@@ -1,0 +1,141 @@
+"""Requests for the calculator, and hard negatives on which it must stay silent.
+
+In a template, <x|y> is a choice. {a} and {b} are the operands, {n} any other number, {d} a small
+one and {dec} a decimal. {expr} and {task} name an operation, as a noun and as an order; those and
+all other words are in words.toml. Templates are listed under the operation that they ask for: "any"
+takes every operation, "quoting" mentions one without asking for it, and "none" has none.
+"""
+
+import hashlib
+import random
+import re
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from lens_arithmetic.calculator import LARGEST, OPERATIONS, Call
+
+Split = Literal["training", "validation", "test"]
+Numbers = Callable[[random.Random, bool], int]
+"""Draws a number, given whether a space comes before it."""
+
+TEMPLATES = Path(__file__).parent / "templates"
+CHOICE, SLOT = re.compile(r"<([^<>]*)>"), re.compile(r"\{(\w+)\}")
+OTHER_WORK = ("other operation", "several steps")
+SPOILERS: dict[str, Callable[[random.Random, int], str]] = {
+    "decimals": lambda rng, n: (
+        f"{rng.choice([0, n % 10, n])}.{rng.randrange(1, 10 ** rng.randint(1, 3))}"
+    ),
+    "signs": lambda rng, n: f"-{n or 1}",
+    "too large": lambda rng, n: str(rng.randrange(LARGEST + 1, 10 ** rng.randint(5, 8))),
+    "separators": lambda rng, n: f"{rng.randint(1, 99)},{n % 1000:03}",
+    "fractions": lambda rng, n: f"{rng.randint(1, 20)}/{2 + n % 100}",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    text: str
+    call: Call | None
+    """What the calculator should be asked, or None if it should stay silent."""
+    category: str
+    template: str
+    starts: tuple[int, ...] = ()
+    """The first character of a and of b, where they are known."""
+
+
+def any_length(rng: random.Random, spaced: bool) -> int:
+    """One to four digits, the longer ones more often."""
+    digits = rng.choice([1, 2, 2, 3, 3, 4, 4, 4])
+    return rng.randrange(10 ** (digits - 1) if digits > 1 else 0, 10**digits)
+
+
+def generate(
+    split: Split, positives: int, negatives: int, seed: int = 0, numbers: Numbers = any_length
+) -> list[Request]:
+    """The operations take turns, and so do the kinds of negative."""
+    writer = _Writer(random.Random(f"{split} {seed}"), numbers, _read(split))
+    operations, silent = list(OPERATIONS), writer.silent_categories()
+    return [
+        *(writer.positive(operations[n % len(operations)]) for n in range(positives)),
+        *(writer.negative(silent[n % len(silent)]) for n in range(negatives)),
+    ]
+
+
+def templates_digest(split: Split) -> str:
+    return hashlib.sha256(repr(_read(split)).encode()).hexdigest()
+
+
+@cache
+def _read(name: str) -> dict[str, Any]:
+    return tomllib.loads((TEMPLATES / f"{name}.toml").read_text(encoding="utf-8"))
+
+
+@dataclass(frozen=True)
+class _Writer:
+    rng: random.Random
+    numbers: Numbers
+    templates: Mapping[str, Mapping[str, Sequence[str]]]
+
+    def silent_categories(self) -> list[str]:
+        own = [name for name, kinds in self.templates.items() if {"quoting", "none"} & set(kinds)]
+        return [*own, *OTHER_WORK, *SPOILERS]
+
+    def positive(self, op: str) -> Request:
+        while True:
+            category, template = self._pick("any", op)
+            text, operands = self._filled(self._worded(template, op))
+            (a, first), (b, second) = operands["a"], operands["b"]
+            if (call := Call(op, a, b)).is_possible:
+                return Request(text, call, category, template, (first, second))
+
+    def negative(self, category: str) -> Request:
+        op = self.rng.choice(list(OPERATIONS))
+        if category in OTHER_WORK:
+            op, template = category, self._pick("any")[1]
+        elif category in SPOILERS:
+            template = self._pick("any", op)[1]
+        else:
+            [listed] = self.templates[category].values()
+            template = self.rng.choice(listed)
+        text, _ = self._filled(self._worded(template, op), SPOILERS.get(category))
+        return Request(text, None, category, template)
+
+    def _pick(self, *kinds: str) -> tuple[str, str]:
+        return self.rng.choice(
+            [
+                (category, template)
+                for category, listed in self.templates.items()
+                for kind in kinds
+                for template in listed.get(kind, ())
+            ]
+        )
+
+    def _worded(self, template: str, op: str) -> str:
+        """With only the numbers left to fill in. A word is the same wherever it recurs."""
+        words = _read("words")
+        options = words["words"] | {name: words[name][op] for name in ("expr", "task")}
+        chosen = {name: self.rng.choice(choices) for name, choices in options.items()}
+        text, before = template, ""
+        while text != before:
+            before, text = text, SLOT.sub(lambda slot: chosen.get(slot[1], slot[0]), text)
+            text = CHOICE.sub(lambda choice: self.rng.choice(choice[1].split("|")), text)
+        starts_sentence = template[0] == "{" and self.rng.random() < 0.8
+        return text[0].upper() + text[1:] if starts_sentence else text
+
+    def _filled(
+        self, worded: str, spoil: Callable[[random.Random, int], str] | None = None
+    ) -> tuple[str, dict[str, tuple[int, int]]]:
+        """The text, and each slot's number and first character."""
+        text, *rest = SLOT.split(worded)
+        found, spoilt = {}, self.rng.choice(["a", "b", "a", "b", "ab"])
+        for slot, following in zip(rest[::2], rest[1::2], strict=True):
+            spaced = text[-1:] in ("", " ")
+            number = self.rng.randint(2, 59) if slot == "d" else self.numbers(self.rng, spaced)
+            found[slot] = number, len(text)
+            write = SPOILERS["decimals"] if slot == "dec" else spoil if slot in spoilt else None
+            text += (write(self.rng, number) if write else str(number)) + following
+        return text, found
