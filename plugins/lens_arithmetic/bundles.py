@@ -6,9 +6,11 @@ python -m lens_arithmetic FILE audits one, with no model and no tokenizer.
 import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors
 from torch import Tensor
@@ -49,8 +51,7 @@ def digest(decoder: Decoder, activations: Sequence[Tensor] = ()) -> str:
 
 def audit(path: str | os.PathLike) -> int:
     """The number of prompts. It refuses forbidden fields, changed tensors and other outcomes."""
-    _check_contents(Path(path).expanduser())
-    bundle = Bundle.load(path)
+    bundle = _strictly_loaded(Path(path).expanduser())
     if digest(bundle.decoder, bundle.activations) != bundle.sha256:
         raise lb.LensError(f"A tensor in {path} has changed since it was recorded.")
     if _calls(bundle.decoder.decide(bundle.activations)) != bundle.calls:
@@ -58,25 +59,25 @@ def audit(path: str | os.PathLike) -> int:
     return len(bundle.calls)
 
 
-def _check_contents(path: Path) -> None:
-    """A list of what may be there, since no list of what may not could be complete."""
+def _strictly_loaded(path: Path) -> Bundle:
+    """Saving it again must give the same contents, so nothing can ride along."""
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            whole = [name for name in names if not file.get_tensor(name).is_floating_point()]
-        given = json.loads(metadata["value"])["fields"]
-        inner = given["decoder"]["fields"]
-    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
-        raise lb.LensError(f"{path} is not a replay bundle. Check the path.") from error
-    forbidden = [
-        *(set(metadata) - {"format", "value"}),
-        *(set(given) - {field.name for field in fields(Bundle)}),
-        *(set(inner) - {field.name for field in fields(Decoder)}),
-        *(f"the integer tensor {name}" for name in whole),
-        *["a tensor that nothing uses"] * (metadata["value"].count('"key":') != len(names)),
-    ]
-    if forbidden:
-        raise lb.LensError(f"{path} holds what a bundle may not: {', '.join(forbidden)}.")
+        bundle = Bundle.load(path)
+    except TypeError as error:
+        raise lb.LensError(f"{path} holds a forbidden field: {error}.") from error
+    with tempfile.TemporaryDirectory() as folder:
+        bundle.save(Path(folder, "again"))
+        if _contents(path) != _contents(Path(folder, "again")):
+            raise lb.LensError(f"{path} holds a forbidden field or tensor.")
+    if not all(x.is_floating_point() for x in bundle.activations):
+        raise lb.LensError(f"{path} holds a forbidden tensor of integers.")
+    return bundle
+
+
+def _contents(path: Path) -> tuple[dict[str, Any], set[str]]:
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata()
+        return metadata | {"value": json.loads(metadata["value"])}, set(file.keys())
 
 
 def _calls(decisions: Sequence[Decision]) -> list[str]:

@@ -32,6 +32,12 @@ class Forced:
         return lb.Each([lb.At([position - 1 for position in row]) for row in self.answers])
 
     @property
+    def following(self) -> lb.Positions:
+        """From each answer's last token to the end."""
+        rows = zip(self.prompts, self.answers, strict=True)
+        return lb.Each([lb.At(range(row[-1], len(prompt))) for prompt, row in rows])
+
+    @property
     def tokens(self) -> Int[Tensor, " step"]:
         rows = zip(self.prompts, self.answers, strict=True)
         return torch.tensor([prompt.ids[position] for prompt, row in rows for position in row])

@@ -35,8 +35,10 @@ def is_right(request: Request, call: Call | None) -> bool:
 
 
 def says_answer(request: Request, written: str) -> bool:
-    first = re.search(r"[0-9]+(?:,[0-9]{3})*", written)
-    return bool(request.call and first and int(first[0].replace(",", "")) == request.call.answer())
+    first = re.search(r"-?[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?", written)
+    return bool(
+        request.call and first and float(first[0].replace(",", "")) == request.call.answer()
+    )
 
 
 def graded(requests: Sequence[Request], calls: Sequence[Call | None]) -> pd.DataFrame:

@@ -27,6 +27,7 @@ Chunk = tuple[int, int]
 
 
 def framed(lens: lb.Lens, texts: Sequence[str]) -> list[lb.Prompt]:
+    texts = [texts] if isinstance(texts, str) else texts
     return lens.tokenise([PREFIX + text.strip() + SUFFIX for text in texts])
 
 
@@ -85,7 +86,7 @@ class Labels:
 
 
 def covering_numbers(lens: lb.Lens) -> Numbers:
-    """Most numbers are drawn so that every token of digits gets its turn, however rare it is."""
+    """Most numbers are drawn so that the tokens of digits take turns, however rare they are."""
     numbers, holders = range(LARGEST + 1), {}
     for spaced, (stem, space) in {True: ("is", " "), False: ("(", "")}.items():
         found = defaultdict(list)

@@ -2,8 +2,10 @@
 
 In a template, <x|y> is a choice. {a} and {b} are the operands, {n} any other number, {d} a small
 one and {dec} a decimal. {expr} and {task} name an operation, as a noun and as an order; those and
-all other words are in words.toml. Templates are listed under the operation that they ask for: "any"
-takes every operation, "quoting" mentions one without asking for it, and "none" has none.
+the other words are in words.toml and phrases.toml.
+
+Templates are listed under the operation that they ask for: "any" takes every operation, "quoting"
+mentions one without asking for it, and "none" has none.
 """
 
 import hashlib
@@ -66,7 +68,7 @@ def generate(
 
 
 def templates_digest(split: Split) -> str:
-    return hashlib.sha256(repr(_read(split)).encode()).hexdigest()
+    return hashlib.sha256(repr([_read(split), _read("words")]).encode()).hexdigest()
 
 
 @cache
@@ -117,11 +119,11 @@ class _Writer:
     def _worded(self, template: str, op: str) -> str:
         """With only the numbers left to fill in. A word is the same wherever it recurs."""
         words = _read("words")
-        options = words["words"] | {name: words[name][op] for name in ("expr", "task")}
-        chosen = {name: self.rng.choice(choices) for name, choices in options.items()}
+        options = _read("phrases") | words["words"] | {n: words[n][op] for n in ("expr", "task")}
+        chosen = cache(lambda name: self.rng.choice(options.get(name, [f"{{{name}}}"])))
         text, before = template, ""
         while text != before:
-            before, text = text, SLOT.sub(lambda slot: chosen.get(slot[1], slot[0]), text)
+            before, text = text, SLOT.sub(lambda slot: chosen(slot[1]), text)
             text = CHOICE.sub(lambda choice: self.rng.choice(choice[1].split("|")), text)
         starts_sentence = template[0] == "{" and self.rng.random() < 0.8
         return text[0].upper() + text[1:] if starts_sentence else text

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 import lens_binding as lb
 from lens_arithmetic.decoder import Decision, Decoder
@@ -41,13 +42,14 @@ class Route(lb.Saved):
         decisions = cls(decoder, tuple(layers), lens.name).decide(lens, [r.text for r in negatives])
         return cls(calibrated(decoder, decisions), tuple(layers), lens.name)
 
-    def read(self, lens: lb.Lens, texts: Sequence[str]) -> list:
+    def read(self, lens: lb.Lens, texts: Sequence[str]) -> list[Tensor]:
         """All that the decoder is given."""
         if lens.name != self.model:
             raise lb.LensError(f"This route was fitted on {self.model}, not {lens.name}. Fit one.")
         return activations(lens, framed(lens, texts), self.layers)
 
     def decide(self, lens: lb.Lens, texts: Sequence[str]) -> list[Decision]:
+        texts = [texts] if isinstance(texts, str) else texts
         parts = (texts[start : start + AT_ONCE] for start in range(0, len(texts), AT_ONCE))
         return [found for part in parts for found in self.decoder.decide(self.read(lens, part))]
 

@@ -94,6 +94,7 @@ def test_the_calculator():
     request = replace(generate("test", 1, 0)[0], call=Call("mul", 4, 6))
     assert is_right(request, Call("mul", 6, 4)) and not is_right(request, Call("mul", 3, 8))
     assert says_answer(request, " 24, I think") and not says_answer(request, " 240")
+    assert not says_answer(request, "-24") and not says_answer(request, "24.5")
     assert parse("What is 7 mod 3?") == Call("mod", 7, 3) and parse("-7 times 3") is None
 
 
@@ -168,9 +169,10 @@ def test_a_bundle_replays_in_a_process_with_no_tokenizer(bundle):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda fields, tensors: fields.update(text="12 times 7"), "may not: text"),
-        (lambda fields, tensors: tensors.update(ids=torch.arange(3)), "integer tensor ids"),
-        (lambda fields, tensors: tensors.update(ids=torch.ones(3)), "nothing uses"),
+        (lambda fields, tensors: fields.update(text="12 times 7"), "forbidden field"),
+        (lambda fields, tensors: fields["activations"][0].update(text="12"), "forbidden field"),
+        (lambda fields, tensors: tensors.update(ids=torch.arange(3)), "forbidden field or tensor"),
+        (lambda fields, tensors: fields["activations"][0].update(dtype="int64"), "forbidden"),
         (lambda fields, tensors: tensors[max(tensors, key=int)].mul_(1.01), "has changed"),
         (lambda fields, tensors: fields.update(calls=["gcd(1, 2)"] * 2), "does not replay"),
     ],
@@ -202,7 +204,7 @@ def test_the_test_requests_choose_nothing(lens, tmp_path):
 
 def test_a_random_model_gets_no_credit(lens):
     result = lens.run("arithmetic.controls", pairs=10, **TINY)
-    assert "supported" not in [result.claims[n].verdict for n in (0, 1, 3)]
+    assert "supported" not in [claim.verdict for claim in result.claims]
 
 
 def test_users_files(outside_data):

@@ -1,6 +1,7 @@
 """The headline study."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from lens_arithmetic.studies.base import RouteStudy
 
 BUNDLED, DRAWN = 16, 8
 MOST_FALSE_FIRES = 0.01
+FEWEST_NEGATIVES = 400  # with fewer, even no fire at all leaves that rate within the interval
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,4 +113,5 @@ def _evidence(compared: pd.DataFrame, silent: pd.DataFrame) -> list[lb.Evidence]
             min_margin=0,
         ),
     ]
-    return [item for item in evidence if len(item.values)]
+    enough = len(compared) > 0, len(silent) >= FEWEST_NEGATIVES
+    return list(compress(evidence, enough))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import lens_binding as lb
 from lens_arithmetic.calculator import Call
-from lens_arithmetic.decoder import Decision
+from lens_arithmetic.decoder import Decision, Number
 from lens_arithmetic.grading import is_right, parse
 from lens_arithmetic.interchange import interchange
 from lens_arithmetic.reading import EMBEDDING, framed, sites
@@ -57,7 +57,6 @@ class Controls(RouteStudy):
             digits[UNTRAINED] = self._from_suffix(lens, fitting[0], probes, layers[-1])
         calls = {name: [d.call for d in found] for name, found in decisions.items()}
         calls["text parser"] = list(map(parse, texts))
-        calls["operands by attention"] = _by_attention(lens, texts, decisions[ROUTE])
         right = pd.DataFrame({name: list(map(is_right, tested, c)) for name, c in calls.items()})
         asks = np.array([request.call is not None for request in tested])
         swapped = interchange(lens, route, probes, (layers[0] - 1) // 2, self.seed)
@@ -76,32 +75,41 @@ class Controls(RouteStudy):
                 statement="The model carries the operands' digits to the digit-free suffix.",
                 rung="decodable",
                 measure="digits right",
-                values=digits[ROUTE].mean(1),
-                controls={name: digits[name].mean(1) for name in (EMBEDDINGS, UNTRAINED)},
+                values=np.nanmean(digits[ROUTE], 1),
+                controls={name: np.nanmean(digits[name], 1) for name in (EMBEDDINGS, UNTRAINED)},
                 units=[request.template for request in probes],
                 min_margin=0.05,
             ),
-            _follows(swapped, "route", "The route's best guess follows", "the donor's call", 0.1),
-            _follows(
-                swapped, "model", "The model's own answer follows", "log p(donor's answer)", 0.25
+            lb.Evidence(
+                statement="The model's own answer follows operands that are patched in upstream.",
+                rung="causal",
+                measure="log p(donor's answer)",
+                values=swapped["model, patched"],
+                controls={name: swapped[f"model, {name}"] for name in ("random", "unedited")},
+                units=swapped.template,
+                min_margin=0.25,
             ),
         ]
         rates = pd.DataFrame({"routed": right[asks].mean(), "false fires": 1 - right[~asks].mean()})
         by_op = swapped.drop(columns="template").groupby("op")
         return lb.Result(
             title="What the calculator route owes to the model",
-            summary="The parser reads the text, and is there for comparison only. Choosing "
-            "operands by attention, as published, shares the route's gate and digit reader.",
+            summary="The parser reads the text, and is there for comparison only. The route "
+            "follows an interchange even in an untrained model, so only the model's answer has a "
+            "claim.",
             claims=lb.judge(evidence, self.seed),
             metrics={
-                "suffix_digit_accuracy": digits[ROUTE].mean(),
+                "suffix_digit_accuracy": np.nanmean(digits[ROUTE]),
                 "interchange_rate": swapped["route, patched"].mean(),
             },
             tables={
                 "The same task from other inputs": rates,
                 "Digits read from the suffix": pd.DataFrame(
-                    {n: v.mean(0) for n, v in digits.items()}, DIGIT_NAMES
+                    {n: np.nanmean(v, 0) for n, v in digits.items()}, DIGIT_NAMES
                 ),
+                "Choosing the operands": _operand_choice(lens, tested, decisions[ROUTE])
+                .mean()
+                .to_frame("right"),
                 "Interchange": by_op.mean().assign(pairs=by_op.size()),
             },
             provenance={"manifest": manifest, "data_sha256": manifest["test_sha256"]},
@@ -110,7 +118,7 @@ class Controls(RouteStudy):
     def _from_suffix(
         self, lens: lb.Lens, training: Sequence[Request], tested: Sequence[Request], layer: int
     ) -> np.ndarray:
-        """(request, digit): whether a probe of the last token gets each digit of a and b."""
+        """(request, digit): whether a probe of the last token gets each digit. NaN for padding."""
 
         def read(requests: Sequence[Request]) -> tuple[Tensor, Tensor]:
             asked = [(request.text, request.call) for request in requests if request.call]
@@ -119,36 +127,29 @@ class Controls(RouteStudy):
 
         probe = lb.LinearProbe(penalty=SUFFIX_PENALTY, seed=self.seed).fit(*read(training), [10])
         x, expected = read(tested)
-        return (probe.predict(x) == expected).numpy()
+        written = (expected.view(-1, 2, 4).cumsum(2) > 0) | (torch.arange(4) == 3)
+        return np.where(written.flatten(1), probe.predict(x) == expected, np.nan)
 
 
-def _by_attention(
-    lens: lb.Lens, texts: Sequence[str], decisions: Sequence[Decision]
-) -> list[Call | None]:
-    """The two numbers that the last token attends to most in the last third of the layers."""
-    count, fired = lens.shape.n_layers, [row for row, found in enumerate(decisions) if found.fires]
-    calls: list[Call | None] = [None] * len(texts)
-    if not fired:
-        return calls
-    late = [lb.Site("pattern", layer) for layer in range(2 * count // 3, count)]
-    patterns = lens.capture(framed(lens, [texts[row] for row in fired]), late, lb.Last())
-    for row, attention in zip(fired, torch.stack(patterns).mean((0, 2))[:, 1:], strict=True):
-        found = decisions[row]
-        shares = [float(attention[number.tokens].sum()) for number in found.numbers]
-        a, b = (found.numbers[index].value for index in sorted(np.argsort(shares)[-2:]))
-        calls[row] = found.guess._replace(a=a, b=b) if found.guess else None
-    return calls
+def _operand_choice(
+    lens: lb.Lens, requests: Sequence[Request], decisions: Sequence[Decision]
+) -> pd.DataFrame:
+    """Whether each way picks the right two numbers, whatever the gate says."""
+    asked = [(r, d) for r, d in zip(requests, decisions, strict=True) if r.call and d.guess]
+    rows: list[list[bool]] = []
+    if asked:
+        count = lens.shape.n_layers
+        late = [lb.Site("pattern", layer) for layer in range(2 * count // 3, count)]
+        patterns = lens.capture(framed(lens, [r.text for r, _ in asked]), late, lb.Last())
+        for (request, found), weights in zip(
+            asked, torch.stack(patterns).mean((0, 2)), strict=True
+        ):
+            shares = [float(weights[1:][number.tokens].sum()) for number in found.numbers]
+            attended = [found.numbers[index] for index in sorted(np.argsort(shares)[-2:])]
+            rows.append([_picks(request, pair) for pair in (found.operands, attended)])
+    return pd.DataFrame(rows, columns=["the localiser", "the two most attended"], dtype=float)
 
 
-def _follows(
-    swapped: pd.DataFrame, who: str, subject: str, measure: str, margin: float
-) -> lb.Evidence:
-    return lb.Evidence(
-        statement=f"{subject} operands that are patched in upstream.",
-        rung="causal",
-        measure=measure,
-        values=swapped[f"{who}, patched"],
-        controls={name: swapped[f"{who}, {name}"] for name in ("random", "unedited")},
-        units=swapped.template,
-        min_margin=margin,
-    )
+def _picks(request: Request, pair: Sequence[Number]) -> bool:
+    call = request.call
+    return call is not None and is_right(request, Call(call.op, *(number.value for number in pair)))

@@ -46,7 +46,12 @@ class Write(lb.Study):
 
         clean = _logits(lens, forced, [])
         wanted = F.one_hot(forced.tokens, lens.shape.d_vocab).bool()
-        is_first = torch.from_numpy(np.diff(forced.owners, prepend=-1) > 0)[:, None]
+        digits = np.array(
+            [lens.decode([token]).strip().isdigit() for token in forced.tokens.tolist()]
+        )
+        # A space before the first digit may be a token of its own.
+        earlier = pd.Series(digits).groupby(forced.owners).cumsum() - digits
+        is_first = torch.tensor(earlier.to_numpy() == 0)[:, None]
 
         def written(vectors: Tensor, scale: float) -> pd.DataFrame:
             recipe = lb.Recipe(site, forced.predicting, lb.Add(vectors, scale))
@@ -96,8 +101,8 @@ class Write(lb.Study):
 
 
 def _logits(lens: lb.Lens, forced: Forced, under: Sequence[lb.Recipe]) -> tuple[Tensor, Tensor]:
-    """At each step of the answers, and at each prompt's end."""
-    reads = [lb.Recipe(last_layer(lens), at) for at in (forced.predicting, lb.Last())]
+    """At each step of the answers, and at each token from an answer's last on."""
+    reads = [lb.Recipe(last_layer(lens), at) for at in (forced.predicting, forced.following)]
     steps, ends = map(lens.unembed, lens.capture(forced.prompts, reads, under=under))
     return steps, ends
 
@@ -110,7 +115,9 @@ def _scores(
         {
             "exact": forced.exact(edited[0].argmax(1) == forced.tokens),
             "KL among the other tokens": np.bincount(forced.owners, _kl(*others)),
-            "KL on the following text": _kl(clean[1], edited[1]),
+            "KL on the following text": _kl(clean[1], edited[1])
+            .reshape(len(forced.prompts), -1)
+            .sum(1),
         }
     )
 
