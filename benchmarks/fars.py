@@ -35,7 +35,7 @@ def rsa(texts):
 
 
 def grid(lens, texts):
-    targets = Targets.read(lens, texts, texts.prompts(lens), spaced_layers(lens, 4))
+    targets = Targets.read(lens, texts, texts.prompts(lens), spaced_layers(lens, 2))
     n_forms, labels = len(texts.form_names), targets.labels
     sources = (labels.forms + np.arange(1, n_forms)[:, None]) % n_forms
     donors = np.stack([labels.find(labels.concepts, forms, labels.instances) for forms in sources])

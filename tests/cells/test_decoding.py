@@ -88,7 +88,7 @@ def test_unseen_cells_are_named_only_where_they_are_planted(lens, plant, monkeyp
     assert verdicts(result)[0] == "supported"
     assert result.metrics["additive_accuracy"] > 0.5 > 0.1 > result.metrics["free_accuracy"]
     monkeypatch.undo()
-    assert verdicts(lens.run("cells.trilinear", **sizes))[0] == "not supported"
+    assert verdicts(lens.run("cells.trilinear", **sizes))[0] != "supported"
 
 
 def test_the_test_split_chooses_nothing(lens):

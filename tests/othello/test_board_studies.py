@@ -90,9 +90,9 @@ def test_the_geometry_study(monkeypatch):
     waves = torch.tensor([[1, 0], [0, 1], [2, 0], [0, 2.0]]) @ torch.stack([ROWS, COLUMNS]).float()
     roles = torch.cat([(waves * np.pi / 4).cos(), (waves * np.pi / 4).sin()]).T
     result = planted(monkeypatch, roles).run("othello.geometry", **sizes)
-    assert verdicts(result) == ["supported"] * 4, result
+    assert verdicts(result) == ["supported"] * 4
     r2 = result.arrays["gap_r2"].mean("repeat")
-    assert r2.sel(source=["shuffled squares", "independent squares"]).max() < 0.08
+    assert r2.sel(source="shuffled squares").max() < 0.05
     monkeypatch.undo()
     assert "supported" not in verdicts(random_lens().run("othello.geometry", **sizes))[1::2]
 

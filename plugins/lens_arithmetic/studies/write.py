@@ -38,20 +38,18 @@ class Write(lb.Study):
     def run(self, lens: lb.Lens) -> lb.Result:
         rng = random.Random(self.seed)
         problems = [(rng.randrange(10, 1000), rng.randrange(10, 100)) for _ in range(self.n)]
-        questions = [f"{PREFIX}What is {a} times {b}?{SUFFIX}" for a, b in problems]
-        forced = Forced.of(lens, questions, [f" {a * b}" for a, b in problems], AFTER)
+        # The space goes with the question, since some tokenizers make it a token of its own.
+        questions = [f"{PREFIX}What is {a} times {b}?{SUFFIX} " for a, b in problems]
+        forced = Forced.of(lens, questions, [str(a * b) for a, b in problems], AFTER)
         site = lb.Site("resid_post", max(0, round(self.depth * lens.shape.n_layers) - 1))
         size = lens.capture(forced.prompts, site, forced.predicting).norm(dim=1, keepdim=True)
-        steps = size * F.normalize(lens.token_directions(forced.tokens), dim=1)
+        directions = lens.token_directions(forced.tokens)
+        # Digits share most of their direction, and only the rest tells them apart.
+        steps = size * F.normalize(directions - directions.mean(0), dim=1)
 
         clean = _logits(lens, forced, [])
         wanted = F.one_hot(forced.tokens, lens.shape.d_vocab).bool()
-        digits = np.array(
-            [lens.decode([token]).strip().isdigit() for token in forced.tokens.tolist()]
-        )
-        # A space before the first digit may be a token of its own.
-        earlier = pd.Series(digits).groupby(forced.owners).cumsum() - digits
-        is_first = torch.tensor(earlier.to_numpy() == 0)[:, None]
+        is_first = torch.from_numpy(np.diff(forced.owners, prepend=-1) > 0)[:, None]
 
         def written(vectors: Tensor, scale: float) -> pd.DataFrame:
             recipe = lb.Recipe(site, forced.predicting, lb.Add(vectors, scale))

@@ -224,6 +224,6 @@ def _move_figure(values: Mapping[str, Tensor], test: States) -> lb.Figure:
     return lb.Figure.lines(
         "Accuracy by move",
         xr.DataArray(means.T, dims=("series", "move")),
-        "Late positions have more discs, and each has been flipped more often.",
+        "Late positions have more discs, more flips behind them, and more passes.",
         label="share right",
     )
