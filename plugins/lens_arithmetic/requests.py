@@ -2,7 +2,8 @@
 
 In a template, <x|y> is a choice. {a} and {b} are the operands, {n} any other number, {d} a small
 one and {dec} a decimal. {expr} and {task} name an operation, as a noun and as an order; those and
-the other words are in words.toml and phrases.toml.
+the other words are in words.toml. A split is a file or a folder of files, and may add words of its
+own under the same headings.
 
 Templates are listed under the operation that they ask for: "any" takes every operation, "quoting"
 mentions one without asking for it, and "none" has none.
@@ -12,8 +13,8 @@ import hashlib
 import random
 import re
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -23,10 +24,13 @@ from lens_arithmetic.calculator import LARGEST, OPERATIONS, Call
 Split = Literal["training", "validation", "test"]
 Numbers = Callable[[random.Random, bool], int]
 """Draws a number, given whether a space comes before it."""
+Lists = Mapping[str, Mapping[str, Sequence[str]]]
 
 TEMPLATES = Path(__file__).parent / "templates"
 CHOICE, SLOT = re.compile(r"<([^<>]*)>"), re.compile(r"\{(\w+)\}")
+SENTENCE_START = re.compile(r"(?:^|(?<=[.?!] ))[a-z]")
 OTHER_WORK = ("other operation", "several steps")
+HARDEST = (*OTHER_WORK, "quoted", "told not to", "statements", "other word problems")
 SPOILERS: dict[str, Callable[[random.Random, int], str]] = {
     "decimals": lambda rng, n: (
         f"{rng.choice([0, n % 10, n])}.{rng.randrange(1, 10 ** rng.randint(1, 3))}"
@@ -58,13 +62,20 @@ def any_length(rng: random.Random, spaced: bool) -> int:
 def generate(
     split: Split, positives: int, negatives: int, seed: int = 0, numbers: Numbers = any_length
 ) -> list[Request]:
-    """The operations take turns, and so do the kinds of negative."""
-    writer = _Writer(random.Random(f"{split} {seed}"), numbers, _read(split))
+    """The operations take turns, and so do the kinds of negative. Training has the hardest thrice."""
+    rng, templates = random.Random(f"{split} {seed}"), _merged([_read("words"), _read(split)])
+    words = {heading: templates.pop(heading) for heading in _read("words")}
+    writer = _Writer(rng, numbers, templates, words)
     operations, silent = list(OPERATIONS), writer.silent_categories()
-    return [
+    if split == "training":
+        silent += 2 * HARDEST
+    requests = [
         *(writer.positive(operations[n % len(operations)]) for n in range(positives)),
         *(writer.negative(silent[n % len(silent)]) for n in range(negatives)),
     ]
+    if split == "training":
+        return [replace(request, text=_retyped(request.text, rng)) for request in requests]
+    return requests
 
 
 def templates_digest(split: Split) -> str:
@@ -73,14 +84,34 @@ def templates_digest(split: Split) -> str:
 
 @cache
 def _read(name: str) -> dict[str, Any]:
-    return tomllib.loads((TEMPLATES / f"{name}.toml").read_text(encoding="utf-8"))
+    files = sorted([*TEMPLATES.glob(f"{name}.toml"), *TEMPLATES.glob(f"{name}/*.toml")])
+    return _merged(tomllib.loads(file.read_text(encoding="utf-8")) for file in files)
+
+
+def _merged(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for table in tables:
+        for heading, lists in table.items():
+            for name, listed in lists.items():
+                merged.setdefault(heading, {}).setdefault(name, []).extend(listed)
+    return merged
+
+
+def _retyped(text: str, rng: random.Random) -> str:
+    """Vary the capitals and the last stop, so that the gate leans on neither."""
+    if (style := rng.random()) < 0.1:
+        text = text.lower()
+    elif style < 0.6:
+        text = SENTENCE_START.sub(lambda letter: letter[0].upper(), text)
+    return text.rstrip(".?") if rng.random() < 0.1 else text
 
 
 @dataclass(frozen=True)
 class _Writer:
     rng: random.Random
     numbers: Numbers
-    templates: Mapping[str, Mapping[str, Sequence[str]]]
+    templates: Lists
+    words: Lists
 
     def silent_categories(self) -> list[str]:
         own = [name for name, kinds in self.templates.items() if {"quoting", "none"} & set(kinds)]
@@ -118,8 +149,7 @@ class _Writer:
 
     def _worded(self, template: str, op: str) -> str:
         """With only the numbers left to fill in. A word is the same wherever it recurs."""
-        words = _read("words")
-        options = _read("phrases") | words["words"] | {n: words[n][op] for n in ("expr", "task")}
+        options = {**self.words["words"], **{n: self.words[n][op] for n in ("expr", "task")}}
         chosen = cache(lambda name: self.rng.choice(options.get(name, [f"{{{name}}}"])))
         text, before = template, ""
         while text != before:
