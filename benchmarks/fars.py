@@ -11,7 +11,7 @@ import torch
 
 import lens_binding as lb
 from lens_fars import Texts, generate, patching
-from lens_fars.reading import residual, spaced_layers
+from lens_fars.reading import spaced_layers
 from lens_fars.subspaces import finders
 from lens_fars.targets import NO_EDIT, Targets
 from timing import HEADER, compare
@@ -51,7 +51,9 @@ def grid(lens, texts):
             activation[0, -1] += torch.from_numpy(step)
 
         tokens = torch.tensor([targets.prompts[targets.rows[target]].ids])
-        logits = lens.model.run_with_hooks(tokens, fwd_hooks=[(residual(layer).hook, add)])[0, -1]
+        logits = lens.model.run_with_hooks(tokens, fwd_hooks=[(lb.residual(layer).hook, add)])[
+            0, -1
+        ]
         clean = targets.log_p[target]
         return (clean.exp() * (clean - logits.log_softmax(0))).sum().item()
 

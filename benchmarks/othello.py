@@ -16,7 +16,6 @@ from lens_othello import BoardEditor, Cases, Games, States, editing, load_model
 from lens_othello.cases import PREDICTED, legal_squares, move_probabilities
 from lens_othello.games import PLAYABLE
 from lens_othello.probing import Fitter
-from lens_othello.states import residual
 from timing import HEADER, compare, timed
 
 RECIPE_BATCH, RECIPE_STEPS, RECIPE_VALIDATION = 128, 400, 512
@@ -40,7 +39,7 @@ def paper_recipe(lens, layers):
     The paper runs the model anew for each layer, and on until 1,000 steps bring no gain. Here the
     layers share a pass and the run is cut short, and both make it faster.
     """
-    names, width = [residual(layer).hook for layer in layers], lens.shape.d_model
+    names, width = [lb.residual(layer).hook for layer in layers], lens.shape.d_model
 
     def losses(weights, games):
         games = games[games.played.all(1)]
@@ -101,7 +100,7 @@ def edits(lens):
         def add(activation, hook):
             activation[0, -1] += scale * steps[hook.layer(), case]
 
-        hooks = [(residual(layer).hook, add) for layer in editor.tables if layer >= first_layer]
+        hooks = [(lb.residual(layer).hook, add) for layer in editor.tables if layer >= first_layer]
         logits = lens.model.run_with_hooks(torch.tensor([prompt]), fwd_hooks=hooks)[0, -1]
         return ((move_probabilities(logits) > PREDICTED).numpy() != legal).sum()
 

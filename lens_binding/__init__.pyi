@@ -29,10 +29,13 @@ from .geometry.similarity import cka as cka
 from .geometry.similarity import cosine_distances as cosine_distances
 from .geometry.similarity import rsa as rsa
 from .geometry.similarity import rsa_ceiling as rsa_ceiling
+from .graph import Graph as Graph
 from .heads import Head as Head
 from .heads import draw_attention as draw_attention
+from .heads import draw_nodes as draw_nodes
 from .heads import head_name as head_name
 from .heads import mean_ablate_heads as mean_ablate_heads
+from .heads import parse_head as parse_head
 from .heads import patch_heads as patch_heads
 from .heads import random_heads as random_heads
 from .heads import read_heads as read_heads
@@ -56,7 +59,9 @@ from .recipes.positions import Positions as Positions
 from .recipes.positions import Span as Span
 from .recipes.positions import Text as Text
 from .recipes.recipe import Recipe as Recipe
+from .recipes.site import EMBEDDING as EMBEDDING
 from .recipes.site import Site as Site
+from .recipes.site import residual as residual
 from .recipes.subspace import Amplify as Amplify
 from .recipes.subspace import Subspace as Subspace
 from .recipes.subspace import Swap as Swap
@@ -73,3 +78,5 @@ from .stimuli.table import has_column as has_column
 from .stimuli.table import read_table as read_table
 from .study import Data as Data
 from .study import Study as Study
+from .tracing import Aligned as Aligned
+from .tracing import confirm_trace as confirm_trace

@@ -1,10 +1,12 @@
 """Recipes for sets of attention heads, the random sets that they must beat, and their picture."""
 
 import random
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from torch import Tensor
 
 from lens_binding.lens import Lens
@@ -70,6 +72,33 @@ def random_heads(
 
 def head_name(head: Head) -> str:
     return f"{head[0]}.{head[1]}"
+
+
+def parse_head(name: str) -> Head | None:
+    """The head in a sender's or a receiver's name, if it has one: (9, 6) for "9.6" and "9.6 q"."""
+    found = re.match(r"(\d+)\.(\d+)", name)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def draw_nodes(
+    title: str, values: xr.DataArray, caption: str = "", *, label: str, marked: Iterable[str] = ()
+) -> Figure:
+    """A value for each sender, or for each receiver, as a map of the layers' heads and MLPs."""
+    cells = {}
+    for name in values[values.dims[0]].values.tolist():
+        if head := parse_head(name):
+            cells[name] = head[0], f"{name.partition(' ')[2]}{head[1]}"
+        elif name.startswith("mlp"):
+            cells[name] = int(name.split()[1]), "mlp"
+    layers, columns = (
+        list(dict.fromkeys(cell[axis] for cell in cells.values())) for axis in (0, 1)
+    )
+    places = {name: (layers.index(n), columns.index(column)) for name, (n, column) in cells.items()}
+    grid = xr.DataArray(np.nan, {"layer": layers, "head": columns}, ("layer", "head"))
+    for name, place in places.items():
+        grid.values[place] = values.loc[name]
+    rings = [places[name] for name in marked if name in places]
+    return Figure.heatmap(title, grid, caption, label=label, marked=rings)
 
 
 def draw_attention(lens: Lens, prompt: Any, heads: Sequence[Head]) -> Figure:

@@ -22,6 +22,7 @@ from lens_binding.engine.placement import place_edits, place_reads
 from lens_binding.engine.scoring import Metric
 from lens_binding.engine.sweep import Sweep
 from lens_binding.errors import LensError
+from lens_binding.graph import Graph
 from lens_binding.model import text
 from lens_binding.model.adapter import Shape
 from lens_binding.model.loading import adapt, load
@@ -29,9 +30,10 @@ from lens_binding.model.weights import untrained
 from lens_binding.recipes.positions import At, Each, Every, Positions
 from lens_binding.recipes.recipe import Recipe, Recipes, as_list
 from lens_binding.recipes.site import Site
+from lens_binding.recipes.subspace import Subspace
 from lens_binding.results.provenance import versions
 from lens_binding.results.result import Result
-from lens_binding.stimuli.alignment import first_difference, partners
+from lens_binding.stimuli.alignment import differing_partners, partners
 from lens_binding.stimuli.pairs import Pairs
 from lens_binding.stimuli.prompt import Chat, Prompt
 from lens_binding.study import Study, configure
@@ -102,8 +104,10 @@ class Lens:
 
     def answer_tokens(self, prompt: Any, answers: Sequence[str | int]) -> list[list[str]]:
         """The tokens that are scored for each of a prompt's answers."""
-        found = text.answer_tokens(self.model, self.tokenise([prompt])[0], answers)
-        return [[self.decode([id_]) for id_ in ids] for ids in found]
+        return [[self.decode([id_]) for id_ in ids] for ids in self.answer_ids(prompt, answers)]
+
+    def answer_ids(self, prompt: Any, answers: Sequence[str | int]) -> Sequence[Sequence[int]]:
+        return text.answer_tokens(self.model, self.tokenise([prompt])[0], answers)
 
     def decode(self, ids: Sequence[int]) -> str:
         return text.decode(self.model, ids)
@@ -118,16 +122,14 @@ class Lens:
 
     def align(self, pairs: Pairs) -> tuple[Positions, Positions]:
         """The clean tokens, and the corrupt ones that they patch, from where each pair differs."""
-        matched = []
-        for clean, corrupt in zip(*self._sides(pairs), strict=True):
-            start = first_difference(clean, corrupt)
-            matched.append([p for p in partners(clean, corrupt, pairs.align) if p[1] >= start])
+        sides = zip(*text.tokenise_pairs(self.model, pairs), strict=True)
+        matched = [differing_partners(clean, corrupt, pairs.align) for clean, corrupt in sides]
         source, target = (Each([At([p[i] for p in row]) for row in matched]) for i in (0, 1))
         return source, target
 
     def check(self, pairs: Pairs) -> None:
         """Raise any error that these pairs would cause in a sweep, without running the model."""
-        clean, corrupt = self._sides(pairs)
+        clean, corrupt = text.tokenise_pairs(self.model, pairs)
         for sides in zip(clean, corrupt, strict=True):
             partners(*sides, pairs.align)
         for prompts in (clean, corrupt):
@@ -257,18 +259,22 @@ class Lens:
         edit: str = "patch",
         metric: str | Metric = "logit_diff",
         layers: Iterable[int] | None = None,
+        screen: int | None = None,
     ) -> xr.DataArray:
         """Edit one cell at a time, and score each example, as (example, layer[, head][, position]).
 
         "patch" puts one clean activation into the corrupt run. "zero", "mean" and "position_mean"
         ablate it in the clean run. `at` confines the edit to some tokens of the prompt that is run.
         The coordinate `baseline` holds the score with no edit.
+
+        With `screen`, every cell is estimated from one gradient, and only so many of the largest
+        are measured. The coordinate `exact` says which.
         """
-        clean, corrupt = self._sides(pairs)
+        clean, corrupt = text.tokenise_pairs(self.model, pairs)
         prompts = corrupt if edit == "patch" else clean
         chosen = list(map(int, range(self.shape.n_layers) if layers is None else layers))
         tokens = [set(found) for found in (at or Every()).find_all(prompts)]
-        sweep = Sweep(over, by_position, edit, chosen, clean, prompts, pairs.align, tokens)
+        sweep = Sweep(over, by_position, edit, chosen, clean, prompts, pairs.align, tokens, screen)
         scoring = Scoring.prepare(self.model, metric, prompts, pairs.answer, pairs.foil, clean)
         with self._engine(f"Sweeping {over}", len(pairs)) as engine:
             return sweep.run(engine, scoring)
@@ -307,6 +313,25 @@ class Lens:
         self.provenance()  # checks the shortcuts on the real weights, since the verdict is kept
         return untrained(adapt(self.model), seed)
 
+    # Edges.
+
+    def graph(self) -> Graph:
+        """The model as senders and receivers, for direct effects, paths, edges and circuits."""
+        return Graph(self.model, self._engine)
+
+    def trace(
+        self, subspace: Subspace, pairs: Pairs, at: Positions | None = None, **options: Any
+    ) -> xr.Dataset:
+        """Which heads and MLPs write a subspace of the residual stream, and which read it.
+
+        `writes` is each sender's share in how the coordinates differ between clean and corrupt
+        runs. `reads` is the metric gained when one receiver alone gets the clean coordinates. Both
+        are given for `draws` random subspaces too. The receivers named in `exact` are patched, and
+        the others estimated from one gradient. `at` chooses corrupt tokens, and `source` the clean
+        ones that they are compared with, if those are not their partners.
+        """
+        return self.graph().trace(subspace, pairs, at, **options)
+
     # Studies.
 
     def run(self, study: str | Study, *, preset: str | None = None, **params: Any) -> Result:
@@ -327,14 +352,6 @@ class Lens:
             "shortcuts_dropped": dict(checked.dropped),
             "versions": versions(),
         }
-
-    def _sides(self, pairs: Pairs) -> tuple[list[Prompt], list[Prompt]]:
-        if not isinstance(pairs, Pairs):
-            raise LensError(f"Expected lb.Pairs, not a {type(pairs).__name__}. See lb.Pairs.read.")
-        clean, corrupt = (
-            text.tokenise(self.model, s, pairs.rows) for s in (pairs.clean, pairs.corrupt)
-        )
-        return clean, corrupt
 
     def _shortcuts(self, adapter: Any) -> Checked:
         if not self.shortcuts:

@@ -11,6 +11,7 @@ HOOKS = {
     "mlp": "hook_mlp_out",
     "resid": "hook_resid_pre",
     "k": "attn.hook_k",
+    "pattern": "attn.hook_pattern",
 }
 
 

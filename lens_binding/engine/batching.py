@@ -56,6 +56,14 @@ class Budget:
         per_token = 2 * shape.d_model + 2 * shape.n_kv_heads * shape.d_head + length
         return self._rows(length * shape.n_layers * per_token * self.adapter.dtype.itemsize)
 
+    def rows_with_gradients(self, length: int, computed: int, copies: int) -> int:
+        """For rows whose computed tokens each keep so many residual vectors besides."""
+        shape = self.adapter.shape
+        per_layer = 4 * shape.d_mlp + 16 * shape.d_model + 3 * shape.n_heads * length
+        floats = computed * (shape.n_layers * per_layer + copies * shape.d_model)
+        floats += 6 * length * shape.n_layers * shape.n_heads * shape.d_head + 4 * shape.d_vocab
+        return min(self._rows(4 * floats), self.rows_per_step(length, computed, 0))
+
     def rows_of_logits(self) -> int:
         return min(self._rows(12 * self.adapter.shape.d_vocab), self.step_tokens // 4)
 

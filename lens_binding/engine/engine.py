@@ -70,6 +70,10 @@ class Engine:
     def quiet(self) -> "Engine":
         return replace(self, advance=lambda prompts: None)
 
+    def counting(self, share: float | int) -> "Engine":
+        """For a step that is this share of the whole job."""
+        return replace(self, advance=lambda prompts: self.advance(share * prompts))
+
     def suited_to(self, sites: set[Site]) -> "Engine":
         """Give up the shortcuts under which these hooks would see something else."""
         if not all(site.is_standard for site in sites):

@@ -12,7 +12,15 @@ from torch import Tensor
 from lens_binding.engine.engine import Engine
 from lens_binding.engine.placement import Variant
 from lens_binding.engine.scan import scan
-from lens_binding.engine.scoring import Answers, Metric, NextToken, Probability, Scorer, kl_from
+from lens_binding.engine.scoring import (
+    Answer,
+    Answers,
+    Metric,
+    NextToken,
+    Probability,
+    Scorer,
+    kl_from,
+)
 from lens_binding.errors import LensError, unknown
 from lens_binding.model.text import answer_tokens
 from lens_binding.stimuli.pairs import as_choices
@@ -68,6 +76,13 @@ class Scoring:
             scorer = self.scorer(engine, range(len(self.prompts))[part])
             parts.append(scan(engine, self.prompts[part], sliced, scorer))
         return torch.cat(parts)
+
+    def endings(self, example: int) -> list[Answer]:
+        """The beginnings of answers that follow this prompt, one for each text that is run."""
+        if not self.answers:
+            return [()]
+        foils = [self.foils[example]] if self.foils else None
+        return [reading.ending for reading in Answers([self.answers[example]], foils).readings]
 
     def scorer(self, engine: Engine, examples: Sequence[int]) -> Scorer:
         """The scorer for these examples, which it numbers from 0."""

@@ -103,6 +103,15 @@ class Adapter(ABC):
     def describe(self) -> dict[str, Any]:
         """The model's name, revision and weight processing."""
 
+    @abstractmethod
+    def head_weights(self, layer: int, letter: str) -> tuple[Tensor, Tensor | None]:
+        """Attention's q, k, v or o matrix as (head, input, output), and the bias of o."""
+
+    def norm(self, layer: int | None, name: str) -> nn.Module | None:
+        """A block's norm, or the model's own, if there is one of that name."""
+        found = getattr(self.model if layer is None else self.blocks[layer], name, None)
+        return getattr(found, "original_component", found)
+
     def projections(self, layer: int, letters: str) -> list[nn.Module]:
         """Attention's q, k, v and o matrices, where they are modules with no hook inside."""
         return []
@@ -218,7 +227,13 @@ class Adapter(ABC):
     ) -> Float[Tensor, "batch pos token"]:
         """The last block's output as logits, for the whole vocabulary or a part of it."""
         final_norm = getattr(self.model, "ln_final", None)
-        normed = residual if final_norm is None else final_norm(residual)
+        return self.unembed(residual if final_norm is None else final_norm(residual), vocabulary)
+
+    def unembed(
+        self,
+        normed: Float[Tensor, "batch pos d_model"],
+        vocabulary: Int[Tensor, " token"] | None = None,
+    ) -> Float[Tensor, "batch pos token"]:
         weight, bias = self.unembedding()
         if vocabulary is not None:
             vocabulary = vocabulary.to(weight.device)

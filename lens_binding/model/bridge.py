@@ -13,6 +13,7 @@ from transformers import DynamicCache
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from lens_binding.errors import LensError
 from lens_binding.model.adapter import Adapter, PaddingMask, Tokens
 from lens_binding.model.prefix import KeyValues
 
@@ -63,6 +64,18 @@ class BridgeAdapter(Adapter):
             "revision": _cached_revision(self.model.cfg.model_name),
             "weight_processing": "compatibility mode" if self.model.compatibility_mode else "none",
         }
+
+    def head_weights(self, layer: int, letter: str) -> tuple[Tensor, Tensor | None]:
+        if not (found := self.projections(layer, letter)):
+            raise LensError(f"Layer {layer} has no plain matrix for {letter}, so it has no edges.")
+        module: Any = found[0]
+        matrix, size = (
+            module.weight.T if isinstance(module, nn.Linear) else module.weight,
+            self.shape.d_head,
+        )
+        if letter == "o":
+            return matrix.unflatten(0, (-1, size)), module.bias
+        return matrix.unflatten(1, (-1, size)).transpose(0, 1), None
 
     def projections(self, layer: int, letters: str) -> list[nn.Module]:
         attention = getattr(self.blocks[layer], "attn", None)

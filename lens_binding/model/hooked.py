@@ -38,6 +38,13 @@ class HookedAdapter(Adapter):
     def spelled_out_gelus(self) -> list[tuple[Any, str]]:
         return [(m, "act_fn") for m in self.modules if vars(m).get("act_fn") is gelu_new]
 
+    def head_weights(self, layer: int, letter: str) -> tuple[Tensor, Tensor | None]:
+        attention, name = self.blocks[layer].attn, f"W_{letter.upper()}"
+        shared = letter in "kv" and self.shape.n_kv_heads < self.shape.n_heads
+        return getattr(
+            attention, f"_{name}" if shared else name
+        ), attention.b_O if letter == "o" else None
+
     def describe(self) -> dict[str, Any]:
         cfg = self.model.cfg
         folded = str(cfg.normalization_type).endswith("Pre")

@@ -52,6 +52,10 @@ class Prefix(KeyValues):
     def exchange(self, new: tuple[Tensor, Tensor], token_axis: int) -> tuple[Tensor, Tensor]:
         joined = []
         for slot, (old, recent) in enumerate(zip(self.recorded, new, strict=True)):
+            if torch.is_grad_enabled():  # the backward pass needs every layer's
+                before = old.narrow(token_axis, 0, self.cut)[self.rows.to(old.device)]
+                joined.append(torch.cat([before, recent], token_axis))
+                continue
             room = self.scratch.get(slot)
             if room is None or (room.device, room.dtype) != (old.device, old.dtype):
                 room = self.scratch[slot] = old.new_empty(0)

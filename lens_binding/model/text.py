@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lens_binding.errors import LensError, brief
+from lens_binding.stimuli.pairs import Pairs
 from lens_binding.stimuli.prompt import Chat, Prompt
 
 MAX_CHARACTERS_PER_TOKEN = 256  # lets a huge prompt be refused before it is tokenised
@@ -20,6 +21,12 @@ def tokenise(model: Any, given: Any, rows: Sequence[str] = ()) -> list[Prompt]:
     for prompt in prompts:
         check_fits(model, prompt)
     return prompts
+
+
+def tokenise_pairs(model: Any, pairs: Any) -> tuple[list[Prompt], list[Prompt]]:
+    if not isinstance(pairs, Pairs):
+        raise LensError(f"Expected lb.Pairs, not a {type(pairs).__name__}. See lb.Pairs.read.")
+    return tokenise(model, pairs.clean, pairs.rows), tokenise(model, pairs.corrupt, pairs.rows)
 
 
 def check_fits(model: Any, prompt: Prompt, following: int = 0) -> None:

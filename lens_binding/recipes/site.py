@@ -17,6 +17,8 @@ SHORT_NAMES = {
 }
 QUERY_HEAD_HOOKS = ("q", "z", "result", "q_input", "rot_q", "attn_in", "pattern", "attn_scores")
 KEY_HEAD_HOOKS = ("k", "v", "k_input", "v_input", "rot_k")
+EMBEDDING = -1
+"""The layer number of what the first block is given."""
 
 
 @storable
@@ -82,3 +84,8 @@ class Site:
 
     def __repr__(self) -> str:
         return f"Site({self.hook!r}{'' if self.heads is None else f', heads={self.heads}'})"
+
+
+def residual(layer: int) -> Site:
+    """The residual stream after this block, or after the `EMBEDDING`."""
+    return Site("resid_pre", 0) if layer == EMBEDDING else Site("resid_post", layer)

@@ -3,7 +3,7 @@
 import html
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -24,12 +24,33 @@ class Figure:
     def __repr__(self) -> str:
         return f"Figure({self.title!r})"
 
+    def showing_attention(self, attention: "Figure") -> "Figure":
+        """This plot, in which a click shows the head that a point's `customdata` names."""
+        return replace(self, spec={**self.spec, "attention": attention.spec["rows"][0]})
+
+    @property
+    def libraries(self) -> set[str]:
+        return {self.library, *["circuitsvis"] * ("attention" in self.spec)}
+
     @staticmethod
     def plot(title: str, figure: Any, caption: str = "") -> "Figure":
         """Any plotly figure. Its labels show as typed; only its hover templates are markup."""
         spec = json.loads(figure.to_json())
         spec["layout"].pop("template", None)  # the report has a look of its own
         return Figure(title, caption, "plotly", _as_text(spec))
+
+    @staticmethod
+    def frames(
+        title: str, figure: Any, caption: str = "", *, label: str, start: int = 0
+    ) -> "Figure":
+        """A plotly figure with a slider over its named frames. Its data is frame `start`'s."""
+        at_once = {"mode": "immediate", "frame": {"duration": 0}, "transition": {"duration": 0}}
+        steps = [
+            {"label": frame.name, "method": "animate", "args": [[frame.name], at_once]}
+            for frame in figure.frames
+        ]
+        slider = {"steps": steps, "active": start, "currentvalue": {"prefix": f"{label} "}}
+        return Figure.plot(title, figure.update_layout(sliders=[slider]), caption)
 
     @staticmethod
     def heatmap(
@@ -76,7 +97,13 @@ class Figure:
 
     @staticmethod
     def lines(
-        title: str, values: Any, caption: str = "", *, label: str = "value", dashed: Any = ()
+        title: str,
+        values: Any,
+        caption: str = "",
+        *,
+        label: str = "value",
+        dashed: Any = (),
+        log: bool = False,
     ) -> "Figure":
         """A DataArray of (series, x), one line a series. Dash the series that are controls."""
         import plotly.graph_objects as go
@@ -87,7 +114,7 @@ class Figure:
             look = {"mode": "lines", "line_dash": "dash"} if name in dashed else {}
             x = values[x_name].values.tolist()
             figure.add_scatter(x=x, y=_rounded(row), name=str(name), **look)
-        figure.update_xaxes(title=x_name).update_yaxes(title=label)
+        figure.update_xaxes(title=x_name, type="log" if log else None).update_yaxes(title=label)
         return Figure.plot(title, figure, caption)
 
     @staticmethod

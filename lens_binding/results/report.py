@@ -21,7 +21,7 @@ TABLE_ROWS = 200
 
 
 def render(result: Mapping[str, Any]) -> str:
-    libraries = sorted({figure.library for figure in result["figures"]})
+    libraries = sorted({name for figure in result["figures"] for name in figure.libraries})
     return _template().render(
         **result,
         bundles={library: _bundle(library) for library in libraries},

@@ -1,5 +1,7 @@
 """Which clean token is patched into which corrupt one."""
 
+from collections.abc import Container
+
 from lens_binding.errors import LensError
 from lens_binding.stimuli.pairs import Align
 from lens_binding.stimuli.prompt import Prompt
@@ -25,3 +27,15 @@ def partners(clean: Prompt, corrupt: Prompt, align: Align) -> list[tuple[int, in
     shared = min(first_difference(clean, corrupt), shorter - 1)  # the last tokens always meet
     from_end = [(len(clean) - n, len(corrupt) - n) for n in range(shorter - shared, 0, -1)]
     return [(position, position) for position in range(shared)] + from_end
+
+
+def differing_partners(
+    clean: Prompt, corrupt: Prompt, align: Align, chosen: Container[int] | None = None
+) -> list[tuple[int, int]]:
+    """The partners of the chosen corrupt tokens, from where the prompts first differ."""
+    start = first_difference(clean, corrupt)
+    return [
+        (source, target)
+        for source, target in partners(clean, corrupt, align)
+        if target >= start and (chosen is None or target in chosen)
+    ]

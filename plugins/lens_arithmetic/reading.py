@@ -18,7 +18,6 @@ from lens_arithmetic.requests import Numbers, Request, any_length
 # Every prompt has these, so neither end tells a request from a negative. The first token's
 # activation is an outlier, and this keeps a digit from being first.
 PREFIX, SUFFIX = "Question: ", "\nAnswer:"
-EMBEDDING = -1
 NOT_DIGIT = re.compile(r"[^0-9]")
 NO_LABEL = -100
 
@@ -32,7 +31,7 @@ def framed(lens: lb.Lens, texts: Sequence[str]) -> list[lb.Prompt]:
 
 
 def sites(layers: Sequence[int]) -> list[lb.Site]:
-    return [lb.Site("resid_pre", 0) if n == EMBEDDING else lb.Site("resid_post", n) for n in layers]
+    return list(map(lb.residual, layers))
 
 
 def activations(

@@ -62,7 +62,7 @@ def any_length(rng: random.Random, spaced: bool) -> int:
 def generate(
     split: Split, positives: int, negatives: int, seed: int = 0, numbers: Numbers = any_length
 ) -> list[Request]:
-    """The operations take turns, and so do the kinds of negative. Training has the hardest thrice."""
+    """The operations take turns, as do the kinds of negative: in training, the hardest thrice."""
     rng, templates = random.Random(f"{split} {seed}"), _merged([_read("words"), _read(split)])
     words = {heading: templates.pop(heading) for heading in _read("words")}
     writer = _Writer(rng, numbers, templates, words)

@@ -11,13 +11,6 @@ from torch import Tensor
 import lens_binding as lb
 from lens_cells.stimuli.discourse import Discourse
 
-EMBEDDING = -1
-"""The layer number of what the first block is given."""
-
-
-def residual(layer: int) -> lb.Site:
-    return lb.Site("resid_pre", 0) if layer == EMBEDDING else lb.Site("resid_post", layer)
-
 
 def band(lens: lb.Lens, start: float | int, stop: float | int) -> list[int]:
     """The layers between two shares of the model's depth: one at least."""
@@ -48,7 +41,7 @@ class Attributes:
         prompts = lens.tokenise([discourse.prompt for discourse in discourses])
         found = lens.locate(prompts, at_attributes(discourses))
         at = lb.Each([lb.At(tokens) for tokens in found])
-        captured = lens.capture(prompts, [residual(layer) for layer in layers], at)
+        captured = lens.capture(prompts, [lb.residual(layer) for layer in layers], at)
         return cls(
             torch.tensor([fact.cell for discourse in discourses for fact in discourse.facts]),
             np.array([(token, count) for row in found for count, token in enumerate(row)]),
@@ -69,4 +62,6 @@ class Attributes:
     def subspaces(self, lens: lb.Lens, layers: Sequence[int], rank: int) -> list[lb.Subspace]:
         """For editing, so not standardised: the model's own geometry is the one that is edited."""
         fits = (lb.pls(self.activations[layer], self.cells, rank) for layer in layers)
-        return [fit.subspace(residual(n), lens.name) for n, fit in zip(layers, fits, strict=True)]
+        return [
+            fit.subspace(lb.residual(n), lens.name) for n, fit in zip(layers, fits, strict=True)
+        ]

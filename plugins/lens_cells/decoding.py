@@ -12,7 +12,7 @@ from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor
 
 import lens_binding as lb
-from lens_cells.attributes import EMBEDDING, Attributes, residual
+from lens_cells.attributes import Attributes
 from lens_cells.stimuli.discourse import INDICES
 
 SMALLEST_MARGIN = 0.05  # of R²
@@ -71,7 +71,9 @@ class Decoders:
 
     @property
     def layer(self) -> int:
-        blocks = self.validation.sel(layer=[n for n in self.fits if n != EMBEDDING] or [EMBEDDING])
+        blocks = self.validation.sel(
+            layer=[n for n in self.fits if n != lb.EMBEDDING] or [lb.EMBEDDING]
+        )
         return int(blocks.mean("index").max("rank").idxmax())
 
     @property
@@ -83,7 +85,7 @@ class Decoders:
         return self.fits[self.layer].probe(self.rank)
 
     def subspace(self, lens: lb.Lens) -> lb.Subspace:
-        return self.fits[self.layer].subspace(residual(self.layer), lens.name, self.rank)
+        return self.fits[self.layer].subspace(lb.residual(self.layer), lens.name, self.rank)
 
     def predict(self, attributes: Attributes) -> Float[Tensor, "token 2"]:
         return self.probe(attributes.activations[self.layer])
@@ -133,7 +135,7 @@ class Decoding:
         permuted = lb.pls(train.activations[layer], shuffled, decoders.rank, standardise=True)
         controls = {
             **from_places(train, validation, test),
-            "embedding layer": decoders.predict_from(EMBEDDING, test),
+            "embedding layer": decoders.predict_from(lb.EMBEDDING, test),
             "permuted labels": permuted.probe()(test.activations[layer]),
         }
         return cls(decoders, test, decoders.predict(test), controls)

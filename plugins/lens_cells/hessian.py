@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import lens_binding as lb
-from lens_cells.attributes import at_attributes, residual
+from lens_cells.attributes import at_attributes
 from lens_cells.stimuli.case import Case
 from lens_cells.stimuli.discourse import Discourse, last_token, occurrences
 from lens_cells.stimuli.generator import Design
@@ -39,7 +39,7 @@ def erased_binding(lens: lb.Lens, n: int, seed: int) -> Objective:
     mirrored = [
         d.with_names_swapped(1, 2).with_attributes_swapped((1, 1), (2, 1)) for d in discourses
     ]
-    sites = [residual(layer) for layer in range(max(1, lens.shape.n_layers - 1))]
+    sites = [lb.residual(layer) for layer in range(max(1, lens.shape.n_layers - 1))]
 
     def tokens(texts: Sequence[Discourse]) -> lb.Positions:
         return lb.Each([at_names(discourse) + discourse.at() for discourse in texts])
@@ -146,7 +146,7 @@ def _read(
         *(lb.Each([at_names(d, m) for d in discourses]) for m in MENTIONS),
         at_attributes(discourses),
     ]
-    reads = [lb.Recipe(residual(layer), at) for layer in layers for at in places]
+    reads = [lb.Recipe(lb.residual(layer), at) for layer in layers for at in places]
     captured = iter(lens.capture([discourse.prompt for discourse in discourses], reads))
     found: dict[tuple[int, str], tuple[Tensor, Tensor]] = {}
     for layer in layers:

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 import lens_binding as lb
-from lens_cells.attributes import Attributes, at_attributes, residual
+from lens_cells.attributes import Attributes, at_attributes
 from lens_cells.stimuli.discourse import Discourse
 
 RANKS = (2, 4, 8, 16)
@@ -35,7 +35,7 @@ class Monitor(lb.Saved):
             h = train.activations[layer]
             fit = lb.pls(h, entities, max(RANKS), standardise=True)
             for rank in RANKS if fit.rank else ():
-                subspace = fit.subspace(residual(layer), lens.name, rank)
+                subspace = fit.subspace(lb.residual(layer), lens.name, rank)
                 monitors.append(
                     (layer, cls(subspace, lb.logistic(subspace.coordinates(h), entities)))
                 )
@@ -54,7 +54,7 @@ class Monitor(lb.Saved):
 
     def entities(self, attributes: Attributes, among: int) -> Int[Tensor, " token"]:
         """The likeliest of the first so many entities, for attributes that have been read."""
-        [h] = (h for n, h in attributes.activations.items() if residual(n) == self.subspace.site)
+        [h] = (h for n, h in attributes.activations.items() if lb.residual(n) == self.subspace.site)
         return 1 + self.probabilities(h)[:, :among].argmax(1)
 
     def read(

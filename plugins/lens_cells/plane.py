@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import lens_binding as lb
-from lens_cells.attributes import Attributes, residual
+from lens_cells.attributes import Attributes
 
 
 @lb.storable
@@ -22,7 +22,9 @@ class Plane(lb.Saved):
     def fit(cls, lens: lb.Lens, attributes: Attributes, layer: int) -> "Plane":
         h = attributes.activations[layer]
         encoder = lb.ridge(attributes.cells, h, penalty=1e-3)
-        return cls(lb.Subspace(encoder.weights.T, residual(layer), lens.name, h.mean(0)), encoder)
+        return cls(
+            lb.Subspace(encoder.weights.T, lb.residual(layer), lens.name, h.mean(0)), encoder
+        )
 
     def move_to(
         self, point: Sequence[float | int], at: lb.Positions, strength: float | int = 1

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import lens_binding as lb
-from lens_cells.attributes import at_attributes, residual
+from lens_cells.attributes import at_attributes
 from lens_cells.stimuli.case import Case
 from lens_cells.stimuli.discourse import INDICES, Cell
 
@@ -36,7 +36,7 @@ class Steering(lb.Saved):
     def recipes(self, cases: Sequence[Case]) -> list[lb.Recipe]:
         at = lb.Each([_tokens(c, self.index, self.place, c.rival(self.index)) for c in cases])
         return [
-            lb.Recipe(residual(layer), at, lb.Add(vectors.repeat(len(cases), 1), self.scale))
+            lb.Recipe(lb.residual(layer), at, lb.Add(vectors.repeat(len(cases), 1), self.scale))
             for layer, vectors in zip(self.layers, self.vectors, strict=True)
         ]
 
@@ -75,7 +75,7 @@ def fit_steering(
         moved = [_moved(case, index) for case in cases]
         after = _read(lens, moved, _places(moved, index, [case.cell for case in cases]), layers)
         subspaces = [
-            lb.pls(h, cells[:, INDICES.index(index)], rank).subspace(residual(layer))
+            lb.pls(h, cells[:, INDICES.index(index)], rank).subspace(lb.residual(layer))
             for layer, h in zip(layers, before["every", "attribute"], strict=True)
         ]
         for place in PLACES:
@@ -116,6 +116,6 @@ def _read(
     layers: Sequence[int],
 ) -> dict[tuple[str, str], Tensor]:
     """(layer, token, d_model) at each place, from one pass."""
-    reads = [lb.Recipe(residual(layer), at) for at in places.values() for layer in layers]
+    reads = [lb.Recipe(lb.residual(layer), at) for at in places.values() for layer in layers]
     captured = iter(lens.capture([case.prompt for case in cases], reads))
     return {key: torch.stack([next(captured) for _ in layers]) for key in places}

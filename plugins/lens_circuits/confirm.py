@@ -15,6 +15,10 @@ SMALLEST_SHARE = 0.1  # of the gap between clean and corrupt, for a margin to ma
 SMALLEST_MARGIN = 0.1  # in logits, for a model with no gap to speak of
 
 
+def smallest_margin(gap: float) -> float:
+    return max(SMALLEST_SHARE * abs(gap), SMALLEST_MARGIN)
+
+
 @dataclass(frozen=True)
 class Selection:
     """The chosen heads, and the random ones that they must beat."""
@@ -99,7 +103,7 @@ class Confirmation:
 
     def evidence(self, discovery_gap: float) -> list[lb.Evidence]:
         selection = self.selection
-        margin = max(SMALLEST_SHARE * abs(discovery_gap), SMALLEST_MARGIN)
+        margin = smallest_margin(discovery_gap)
         signs = np.sign([selection.effects[head] for head in selection.top + selection.others])
         as_predicted = ((self.alone - self.corrupt) * signs).values
         top, helpers = len(selection.top), len(selection.helpers)

@@ -54,18 +54,34 @@ def token_attributions(lens: lb.Lens, pairs: lb.Pairs, helpers: Sequence[Head]) 
 
 def top_heads(confirmation: Confirmation, roles: Mapping[str, str]) -> pd.DataFrame:
     selection = confirmation.selection
-    held_out = (confirmation.alone - confirmation.corrupt).mean("example")
     names = [lb.head_name(head) for head in selection.top]
-    table = pd.DataFrame(
-        {
-            "head": names,
-            "effect in discovery": [selection.effects[head] for head in selection.top],
-            "effect held out": held_out.sel(variant=names).values.astype(float),
-        }
-    )
-    if roles:
-        table["published role"] = [roles.get(head, "") for head in names]
-    return table
+    found = xr.DataArray([selection.effects[head] for head in selection.top], {"head": names})
+    held_out = (confirmation.alone - confirmation.corrupt).mean("example")
+    return leaders(names, found, held_out, roles)
+
+
+def leaders(
+    names: Sequence[str], found: xr.DataArray, held_out: xr.DataArray, roles: Mapping[str, str]
+) -> pd.DataFrame:
+    columns = {"effect in discovery": found, "effect held out": held_out}
+    table = {
+        title: values.loc[list(names)].values.astype(float) for title, values in columns.items()
+    }
+    return _with_roles(pd.DataFrame({"head": names, **table}), roles)
+
+
+def knock_outs(
+    lost: xr.DataArray, units: Sequence[object], roles: Mapping[str, str]
+) -> pd.DataFrame:
+    """The faithfulness lost without each head, tested over the units."""
+    by_head = {name: lost.sel(sender=name) for name in lost.sender.values.tolist()}
+    tests = lb.paired_tests(by_head, units) if by_head else pd.DataFrame()
+    return _with_roles(tests.rename_axis("head").reset_index(), roles)
+
+
+def _with_roles(table: pd.DataFrame, roles: Mapping[str, str]) -> pd.DataFrame:
+    published = [roles.get(head, "") for head in table["head"]]
+    return table.assign(**{"published role": published}) if roles else table
 
 
 def scored_tokens(lens: lb.Lens, pairs: lb.Pairs) -> pd.DataFrame:

@@ -17,10 +17,6 @@ POOLED_AT_ONCE = 128  # texts, whose every token is held at every layer
 NGRAMS = 3000
 
 
-def residual(layer: int) -> lb.Site:
-    return lb.Site("resid_post", layer)
-
-
 def spaced_layers(lens: lb.Lens, count: int) -> list[int]:
     """The middles of so many equal bands of the model's depth."""
     return sorted({int((band + 0.5) * lens.shape.n_layers / count) for band in range(count)})
@@ -30,7 +26,7 @@ def read(
     lens: lb.Lens, prompts: Sequence[lb.Prompt], layers: Iterable[int], pooling: Pooling = "last"
 ) -> dict[int, np.ndarray]:
     """One pass serves every layer."""
-    sites = {layer: residual(layer) for layer in layers}
+    sites = {layer: lb.residual(layer) for layer in layers}
     return dict(zip(sites, _pooled(lens, prompts, list(sites.values()), pooling), strict=True))
 
 

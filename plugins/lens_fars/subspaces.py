@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 import lens_binding as lb
-from lens_fars.reading import Vectors, residual
+from lens_fars.reading import Vectors
 from lens_fars.texts import Labels, Texts
 
 Basis = Float[np.ndarray, "width rank"]
@@ -72,4 +72,4 @@ def project(x: Vectors, texts: Texts, fit: np.ndarray, find: Finder | None) -> n
 def find_subspace(lens: lb.Lens, x: Vectors, texts: Texts, layer: int, rank: int) -> lb.Subspace:
     """FARS, fitted to all of these texts: for use on others."""
     basis = concept_axes(x, texts.concepts, texts.forms, rank)
-    return lb.Subspace(basis, residual(layer), lens.name, x.mean(0))
+    return lb.Subspace(basis, lb.residual(layer), lens.name, x.mean(0))

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 import lens_binding as lb
-from lens_fars.reading import Vectors, read, residual
+from lens_fars.reading import Vectors, read
 from lens_fars.subspaces import Finder
 from lens_fars.texts import Texts
 
@@ -79,7 +79,7 @@ class Targets:
             return torch.cat(list(map(metric, logits.split(size), examples.split(size))))
 
         variants: list[Any] = [
-            lb.Recipe(residual(layer), lb.Last(), lb.Add(step)) if step.any() else []
+            lb.Recipe(lb.residual(layer), lb.Last(), lb.Add(step)) if step.any() else []
             for layer, edits in steps.items()
             for by_donor in edits.values()
             for step in by_donor

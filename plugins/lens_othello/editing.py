@@ -12,7 +12,7 @@ from torch import Tensor
 import lens_binding as lb
 from lens_othello.cases import Cases
 from lens_othello.probing import CLASSES, SQUARES
-from lens_othello.states import States, residual
+from lens_othello.states import States
 
 Table = Float[Tensor, "64 3 3 width"]
 """What to add, for each square, to turn each class into each other."""
@@ -65,7 +65,7 @@ class BoardEditor(lb.Saved):
     def recipes(self, steps: Tensor, scale: float | int, first_layer: int = 0) -> list[lb.Recipe]:
         """Add the steps at each case's last move, in every layer from the first."""
         return [
-            lb.Recipe(residual(layer), lb.Last(), lb.Add(step, scale))
+            lb.Recipe(lb.residual(layer), lb.Last(), lb.Add(step, scale))
             for layer, step in zip(self.tables, steps, strict=True)
             if layer >= first_layer
         ]

@@ -40,16 +40,12 @@ def draw_game(game: Games, decoded: Mapping[str, Any]) -> lb.Figure:
     figure = _boards(["True board", *decoded], traces(n_moves // 2))
     frames = ([trace for _, trace in traces(move)] for move in range(n_moves))
     figure.frames = [go.Frame(data=data, name=str(n)) for n, data in enumerate(frames, 1)]
-    at_once = {"mode": "immediate", "frame": {"duration": 0}, "transition": {"duration": 0}}
-    steps = [
-        {"label": frame.name, "method": "animate", "args": [[frame.name], at_once]}
-        for frame in figure.frames
-    ]
-    slider = {"steps": steps, "active": n_moves // 2, "currentvalue": {"prefix": "After move "}}
-    return lb.Figure.plot(
+    return lb.Figure.frames(
         "True and decoded boards",
-        figure.update_layout(sliders=[slider], height=470),
+        figure.update_layout(height=470),
         "The first test game. The gold dot is the latest move, and a cross is a wrong square.",
+        label="After move",
+        start=n_moves // 2,
     )
 
 

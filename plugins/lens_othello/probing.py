@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import lens_binding as lb
-from lens_othello.states import EMBEDDING, States
+from lens_othello.states import States
 
 SQUARES, CLASSES = 64, 3
 FILLER_RANK = 2  # a softmax over three classes has two degrees of freedom
@@ -53,7 +53,7 @@ class LayerProbes:
 
     @property
     def layer(self) -> int:
-        return max((n for n in self.probes if n != EMBEDDING), key=self.validation.__getitem__)
+        return max((n for n in self.probes if n != lb.EMBEDDING), key=self.validation.__getitem__)
 
     @property
     def best(self) -> lb.LinearProbe:

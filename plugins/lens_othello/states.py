@@ -13,13 +13,6 @@ import lens_binding as lb
 from lens_othello.games import EMPTY, NEXT, OTHER, Games
 from lens_othello.network import CONTEXT
 
-EMBEDDING = -1
-"""The layer number of what the first block is given."""
-
-
-def residual(layer: int) -> lb.Site:
-    return lb.Site("resid_pre", 0) if layer == EMBEDDING else lb.Site("resid_post", layer)
-
 
 def prompts(games: Games, lengths: Iterable[int] | None = None) -> list[list[int]]:
     """Each game's tokens: its first so many, or all that fit the model's context."""
@@ -37,7 +30,7 @@ class States:
     def read(cls, lens: lb.Lens, games: Games, layers: Iterable[int]) -> "States":
         """One forward pass serves every layer."""
         layers = list(layers)
-        captured = lens.capture(prompts(games), [residual(layer) for layer in layers])
+        captured = lens.capture(prompts(games), [lb.residual(layer) for layer in layers])
         return cls(games, {n: values.float() for n, values in zip(layers, captured, strict=True)})
 
     @cached_property

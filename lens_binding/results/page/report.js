@@ -12,10 +12,11 @@ const LOOK = {
 const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 
 const DRAW = {
-  plotly(box, spec) {
+  async plotly(box, spec) {
     const layout = { ...spec.layout, template: LOOK };
     const config = { responsive: true, displaylogo: false, toImageButtonOptions: { format: "svg" } };
-    return Plotly.newPlot(box, { data: spec.data, frames: spec.frames, layout, config });
+    await Plotly.newPlot(box, { data: spec.data, frames: spec.frames, layout, config });
+    if (spec.attention) linkAttention(box, spec.attention);
   },
   circuitsvis(box, spec) {
     spec.rows.forEach((props, row) => {
@@ -27,6 +28,28 @@ const DRAW = {
     });
   },
 };
+
+// Below a plot: the attention of the head that was clicked in it, or chosen from a list.
+function linkAttention(box, { tokens, attention, attentionHeadNames: names }) {
+  const [label, choice, view] = ["label", "select", "div"].map((tag) => document.createElement(tag));
+  choice.append(...names.map((name) => new Option(name)));
+  label.append("Attention of head ", choice);
+  view.className = "chosen-head";
+  box.after(label, view);
+  choice.onchange = () => {
+    const holder = document.createElement("div");
+    holder.id = `${box.id}-head-${choice.selectedIndex}`;
+    view.replaceChildren(holder);
+    const props = { tokens, attention: attention[choice.selectedIndex] };
+    CircuitsVis.render(holder.id, CircuitsVis.AttentionPattern, props);
+  };
+  box.on("plotly_click", ({ points: [point] }) => {
+    if (!names.includes(point.customdata)) return;
+    choice.value = point.customdata;
+    choice.onchange();
+  });
+  choice.onchange();
+}
 
 async function unpack(bundle) {
   const bytes = Uint8Array.from(atob(bundle.textContent), (character) => character.charCodeAt(0));

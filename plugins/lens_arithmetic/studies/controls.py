@@ -13,7 +13,7 @@ from lens_arithmetic.calculator import Call
 from lens_arithmetic.decoder import Decision, Number
 from lens_arithmetic.grading import is_right, parse
 from lens_arithmetic.interchange import interchange
-from lens_arithmetic.reading import EMBEDDING, framed, sites
+from lens_arithmetic.reading import framed, sites
 from lens_arithmetic.requests import Request, generate
 from lens_arithmetic.route import Route
 from lens_arithmetic.studies.base import RouteStudy
@@ -48,10 +48,10 @@ class Controls(RouteStudy):
         manifest = self.manifest(route, *fitting)
         decisions = {
             ROUTE: route.decide(lens, texts),
-            EMBEDDINGS: fit([EMBEDDING]).decide(lens, texts),
+            EMBEDDINGS: fit([lb.EMBEDDING]).decide(lens, texts),
         }
         digits = {ROUTE: self._from_suffix(lens, fitting[0], probes, layers[-1])}
-        digits[EMBEDDINGS] = self._from_suffix(lens, fitting[0], probes, EMBEDDING)
+        digits[EMBEDDINGS] = self._from_suffix(lens, fitting[0], probes, lb.EMBEDDING)
         with lens.untrained(self.seed):
             decisions[UNTRAINED] = fit(layers).decide(lens, texts)
             digits[UNTRAINED] = self._from_suffix(lens, fitting[0], probes, layers[-1])

@@ -19,18 +19,21 @@ PATCHED_LAYERS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Helix(lb.Study):
-    """Fit a helix to two-digit operands, and patch it in against PCA and a polynomial."""
-
+class HelixStudy(lb.Study):
     periods: tuple[int, ...] = (2, 5, 10, 100)
 
     def check(self) -> None:
         if not 0 < len(self.periods) <= 20 or min(self.periods) < 2:
             raise lb.LensError(f"periods is {self.periods}. Give up to 20 numbers, each 2 or more.")
 
+
+@dataclass(frozen=True, kw_only=True)
+class Helix(HelixStudy):
+    """Fit a helix to two-digit operands, and patch it in against PCA and a polynomial."""
+
     def run(self, lens: lb.Lens) -> lb.Result:
-        values, layers = _operands(lens), range(lens.shape.n_layers)
-        captured = lens.capture([f"{EXAMPLES}{a}" for a in values], sites(layers), _at_operand())
+        values, layers = operands(lens), range(lens.shape.n_layers)
+        captured = lens.capture([f"{EXAMPLES}{a}" for a in values], sites(layers), at_operand())
         xs = {
             n: x.reshape(len(values), -1).double().numpy()
             for n, x in zip(layers, captured, strict=True)
@@ -132,7 +135,7 @@ class Helix(lb.Study):
         variants = [
             lb.Recipe(
                 lb.Site("resid_post", layer),
-                _at_operand(),
+                at_operand(),
                 lb.Patch(x.reshape(-1, lens.shape.d_model)),
             )
             for layer, made in fits.items()
@@ -163,27 +166,22 @@ class Helix(lb.Study):
                 x=x, y=y, z=z, text=values.astype(str).tolist(), marker=marker, line_color="#c5ccd6"
             )
             frames.append(go.Frame(data=[points], name=str(n)))
-        at_once = {"mode": "immediate", "frame": {"duration": 0}}
-        steps = [
-            {"label": f.name, "method": "animate", "args": [[f.name], at_once]} for f in frames
-        ]
-        slider = {"steps": steps, "active": layer, "currentvalue": {"prefix": "Layer "}}
-        return lb.Figure.plot(
+        return lb.Figure.frames(
             "The helix of period 10",
-            go.Figure(frames[layer].data, {"sliders": [slider], "height": 560}, frames),
+            go.Figure(frames[layer].data, {"height": 560}, frames),
             "Each number's size, cosine and sine, as read by a probe that never saw it. The colour "
             "is its last digit.",
+            label="Layer",
+            start=layer,
         )
 
 
-def _at_operand() -> lb.Positions:
+def at_operand() -> lb.Positions:
     return lb.Span(len(EXAMPLES), len(EXAMPLES) + 2)
 
 
-def _operands(lens: lb.Lens) -> np.ndarray:
+def operands(lens: lb.Lens) -> np.ndarray:
     """Those from 10 to 99 that have the usual number of tokens."""
     values = np.arange(10, 100)
-    counts = [
-        len(found) for found in lens.locate([f"{EXAMPLES}{a}" for a in values], _at_operand())
-    ]
+    counts = [len(found) for found in lens.locate([f"{EXAMPLES}{a}" for a in values], at_operand())]
     return values[counts == np.bincount(counts).argmax()]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import lens_binding as lb
 from lens_cells import grid
-from lens_cells.attributes import EMBEDDING, Attributes
+from lens_cells.attributes import Attributes
 from lens_cells.decoding import Decoding, r2
 from lens_cells.stimuli.discourse import INDICES, digest
 from lens_cells.stimuli.generator import Variant
@@ -38,7 +38,7 @@ class Cells(DiscourseStudy):
         super().check()
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        splits, layers = self.splits(*three_ways(self.n)), range(EMBEDDING, lens.shape.n_layers)
+        splits, layers = self.splits(*three_ways(self.n)), range(lb.EMBEDDING, lens.shape.n_layers)
         train, validation, test = (Attributes.read(lens, part, layers) for part in splits)
         decoding = Decoding.run(train, validation, test, self.ranks, self.seed)
         decoders, decoded = decoding.decoders, decoding.predicted
@@ -85,7 +85,7 @@ class Cells(DiscourseStudy):
                     decoders.validation.mean("index"),
                     "Validation R², averaged over both indices. The choice is ringed.",
                     label="R²",
-                    marked=[(layer - EMBEDDING, decoders.rank - 1)],
+                    marked=[(layer - lb.EMBEDDING, decoders.rank - 1)],
                     limit=1,
                 ),
                 grid.cosine_figure("Cosines inside the subspace", inside, test.cells),

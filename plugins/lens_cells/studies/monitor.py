@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 import xarray as xr
 
 import lens_binding as lb
-from lens_cells.attributes import EMBEDDING, Attributes
+from lens_cells.attributes import Attributes
 from lens_cells.decoding import from_places
 from lens_cells.hessian import HessianBinder
 from lens_cells.monitoring import Monitor
@@ -55,12 +55,12 @@ class Monitoring(lb.Study):
         splits = [
             self._neutral(entities, n, half) for half, n in enumerate((self.n_fit, self.n_fit // 4))
         ]
-        layers = range(EMBEDDING, lens.shape.n_layers)
+        layers = range(lb.EMBEDDING, lens.shape.n_layers)
         train, validation, held_out = (
             Attributes.read(lens, part, layers) for part in (*splits, test)
         )
         monitor = Monitor.fit(lens, train, validation, layers[1:])
-        embedded = Monitor.fit(lens, train, validation, [EMBEDDING])
+        embedded = Monitor.fit(lens, train, validation, [lb.EMBEDDING])
         binder = HessianBinder.fit(
             lens, splits[1], self.hessian_prompts, self.hessian_rank, self.seed
         )

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import lens_binding as lb
 from lens_cells import grid
-from lens_cells.attributes import EMBEDDING, Attributes, band
+from lens_cells.attributes import Attributes, band
 from lens_cells.decoding import Decoding
 from lens_cells.perturbation import Perturbation
 from lens_cells.quiz import Quiz
@@ -51,7 +51,7 @@ class Natural(lb.Study):
         # In prose, "is" leads to "a" or "the" more often than to an answer.
         with_choice = [document for document in splits[-1] if len(document.facts) > 1]
         quiz = replace(Quiz.of(lens, with_choice, "direct", seed=self.seed), forced_choice=True)
-        layers = range(EMBEDDING, lens.shape.n_layers)
+        layers = range(lb.EMBEDDING, lens.shape.n_layers)
         train, validation, test = (Attributes.read(lens, part, layers) for part in splits)
         decoding = Decoding.run(train, validation, test, self.ranks, self.seed)
         perturbation = Perturbation.run(

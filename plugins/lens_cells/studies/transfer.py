@@ -11,7 +11,7 @@ import xarray as xr
 from torch import Tensor
 
 import lens_binding as lb
-from lens_cells.attributes import Attributes, residual
+from lens_cells.attributes import Attributes
 from lens_cells.decoding import (
     PLACE_FEATURES,
     SMALLEST_MARGIN,
@@ -162,7 +162,7 @@ class _Matrix:
     def __init__(
         self, conditions: Mapping[str, Sequence[Attributes]], layer: int, rank: int, seed: int
     ) -> None:
-        self.names, self.site = list(conditions), residual(layer)
+        self.names, self.site = list(conditions), lb.residual(layer)
         self.tests = [splits[2] for splits in conditions.values()]
         samples = [(train.activations[layer], train.cells) for train, _, _ in conditions.values()]
         self.fits = [lb.pls(*sample, rank, standardise=True) for sample in samples]

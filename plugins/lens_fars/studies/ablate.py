@@ -11,7 +11,7 @@ from torch import Tensor
 import lens_binding as lb
 from lens_fars.crossfit import at, choose_by_others
 from lens_fars.questions import Questions, check_questions
-from lens_fars.reading import read, residual
+from lens_fars.reading import read
 from lens_fars.studies.base import EditStudy
 from lens_fars.subspaces import FARS, Finder
 from lens_fars.targets import NO_EDIT, Targets, as_long_as, divergence, lead
@@ -134,7 +134,7 @@ class Ablate(EditStudy):
             for find in finders.values():
                 basis = find(seen, texts.concepts, texts.forms)
                 step = as_long_as((x.mean(0) - x) @ basis @ basis.T, np.sqrt(energy))
-                variants.append(lb.Recipe(residual(layer), lb.Last(), lb.Add(step)))
+                variants.append(lb.Recipe(lb.residual(layer), lb.Last(), lb.Add(step)))
         kl = lens.scan(prompts, variants).values.reshape(len(prompts), -1, len(finders))
         axes = {"layer": list(targets.activations), "edit": list(finders)}
         return xr.DataArray(kl, axes, ("passage", "layer", "edit"))

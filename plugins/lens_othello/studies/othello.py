@@ -15,7 +15,7 @@ from torch import Tensor
 import lens_binding as lb
 from lens_othello import pictures
 from lens_othello.probing import CLASS_NAMES, SQUARES, LayerProbes, cosines
-from lens_othello.states import EMBEDDING, States, residual
+from lens_othello.states import States
 from lens_othello.studies.base import BoardStudy, digest, published
 
 ONE_POINT = 0.01
@@ -31,7 +31,7 @@ class Othello(BoardStudy):
     }
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        layers = range(EMBEDDING, lens.shape.n_layers)
+        layers = range(lb.EMBEDDING, lens.shape.n_layers)
         train, linear = self.probe_layers(lens, layers)
         test, layer, rank = (
             States.read(lens, self.test_games, layers),
@@ -146,7 +146,7 @@ class Othello(BoardStudy):
             ],
             objects={
                 **probes,
-                "subspace": tprs["bilinear"].subspace(residual(layer), lens.name),
+                "subspace": tprs["bilinear"].subspace(lb.residual(layer), lens.name),
                 "linear_by_layer": dict(linear.probes),
             },
             provenance=digest(test.games),
@@ -166,7 +166,7 @@ class Othello(BoardStudy):
         reading = {
             NO_FLIPS: (listed == test.boards).float().mean(1),
             UNTRAINED: blank.accuracy(untrained, layer),
-            "embedding layer": test.accuracy(linear.probes[EMBEDDING], EMBEDDING),
+            "embedding layer": test.accuracy(linear.probes[lb.EMBEDDING], lb.EMBEDDING),
             "permuted labels": test.accuracy(
                 fit(train.activations[layer], train.boards[order]), layer
             ),

@@ -1,13 +1,12 @@
 """The `circuits` study."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 import lens_binding as lb
 from lens_circuits import views
 from lens_circuits.confirm import Confirmation, Selection
-from lens_circuits.known import known_roles
-from lens_circuits.tasks import TASKS
+from lens_circuits.studies.base import PairStudy
 
 TITLES = {
     "ioi": "The heads that identify an indirect object",
@@ -17,53 +16,38 @@ TITLES = {
 
 
 @dataclass(frozen=True)
-class Circuits(lb.Study):
+class Circuits(PairStudy):
     """Find the attention heads behind a behaviour, and confirm them on held-out pairs."""
 
-    task: Literal["ioi", "greater-than", "induction"] = "ioi"
-    """The built-in task, unless data is given."""
-    data: lb.Data = None
-    """Your own pairs: a table with the columns clean, corrupt, answer, foil and maybe group."""
-    n: int = 120
-    """How many pairs a built-in task makes. Half find the heads and half confirm them."""
     top: int = 10
     """How many heads to confirm."""
     draws: int = 10
     """How many random sets of heads each control averages."""
-    align: Literal["exact", "end"] = "exact"
-    """Refuse pairs of unequal token length, or match their ends."""
-    chat: bool = False
-    """Send each prompt as a user's message in the model's chat template."""
-    verbatim: bool = False
-    """Keep the spaces between a table's prompts and answers as typed."""
+    screen: int | None = None
+    """Estimate every head's effect from one gradient, and patch only so many of the largest."""
 
     def check(self) -> None:
-        self.require(n=2, top=1, draws=1)
-        if self.data is not None:
-            lb.split(self._own_pairs().units(), [1, 1])
-
-    def unused(self) -> list[str]:
-        return ["align", "verbatim"] if self.data is None else ["task", "n"]
+        self.require(top=1, draws=1)
+        super().check()
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        built_in = self.data is None
-        pairs = TASKS[self.task](lens, self.n, self.seed) if built_in else self._own_pairs()
-        pairs = pairs.map(lens.chat) if self.chat else pairs
-        lens.check(pairs)
+        pairs = self.pairs(lens)
         found_on, tested_on = lb.split(pairs.units(), [1, 1], self.seed)
         discovery, held_out = pairs[found_on], pairs[tested_on]
 
-        sweep = lens.sweep(discovery, over="head")
+        sweep = lens.sweep(discovery, over="head", screen=self.screen)
         effect = (sweep - sweep.baseline).mean("example", skipna=False)
         clean = lens.score(discovery.clean, discovery.answer, discovery.foil)
         selection = Selection.from_effects(effect, self.top, self.draws, self.seed)
         confirmation = Confirmation.measure(lens, selection, discovery, held_out)
         claims = lb.judge(confirmation.evidence(float((clean - sweep.baseline).mean())), self.seed)
 
-        roles = known_roles(lens, self.task) if built_in else {}
+        roles = self.roles(lens)
         held_out_arrays = ("clean", "corrupt", "alone", "restored", "knocked_out")
         return lb.Result(
-            title=TITLES[self.task] if built_in else "The heads that tell your pairs apart",
+            title=TITLES[self.task]
+            if self.data is None
+            else "The heads that tell your pairs apart",
             summary="Top heads (layer.head), with their effect on the logit difference:\n"
             + ", ".join(
                 f"{lb.head_name(head)} ({selection.effects[head]:+.2f})" for head in selection.top
@@ -89,11 +73,6 @@ class Circuits(lb.Study):
             objects={"top_heads": selection.top, "helping_heads": selection.helpers},
             provenance={"data_sha256": pairs.digest()},
         )
-
-    def _own_pairs(self) -> lb.Pairs:
-        if isinstance(self.data, lb.Pairs):
-            return self.data if self.align == "exact" else replace(self.data, align=self.align)
-        return lb.Pairs.read(self.data, align=self.align, verbatim=self.verbatim or self.chat)
 
     def _metrics(self, confirmation: Confirmation, roles: dict[str, str]) -> dict[str, Any]:
         metrics: dict[str, Any] = {}

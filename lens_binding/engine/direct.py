@@ -1,0 +1,35 @@
+"""Direct logit attribution: each sender's output, through the last norm at its frozen scale."""
+
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lens_binding.engine.engine import Engine, Logits
+from lens_binding.engine.metrics import Scoring
+from lens_binding.engine.rerun import Rerun, gradient_batches, gradients, tracked
+from lens_binding.model.wiring import Wiring, frozen
+
+
+def direct_effects(
+    engine: Engine, wiring: Wiring, scoring: Scoring
+) -> tuple[Float[Tensor, " example"], Float[Tensor, "example sender"]]:
+    """The scores, and each sender's part along the direction in which its score rises."""
+    starts = [len(prompt) - 1 for prompt in scoring.prompts]
+    scores, effects = torch.empty(len(starts)), torch.zeros(len(starts), len(wiring.senders))
+    norm = partial(wiring.normed, wiring.ports[-1])
+    for examples in gradient_batches(engine, scoring, starts, 4 * len(wiring.senders)):
+        rerun = Rerun(engine, scoring, examples, starts, wiring.sites())
+        seen = {site: values[:, -rerun.tail :] for site, values in rerun.seen.items()}
+        final = seen[wiring.end].float()
+        normed = tracked(norm(final))
+        with engine.adapter.differentiating():
+            found = rerun.score(Logits(engine.adapter, engine.adapter.unembed(normed), True))
+            [direction] = gradients(found, [normed])
+        parts = frozen(norm, final, wiring.outputs(seen).to(final))
+        by_row = torch.einsum("btsd,btd->bs", parts, direction).cpu()
+        scores[examples] = found.detach()
+        effects.index_add_(0, torch.tensor(examples)[rerun.examples], by_row)
+        engine.advance(float(len(examples)))
+    return scores, effects

@@ -1,0 +1,56 @@
+"""Which heads write an operand's helix, and which read it?"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import lens_binding as lb
+from lens_arithmetic import helix
+from lens_arithmetic.studies.helix import EXAMPLES, HelixStudy, at_operand, operands
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace(HelixStudy):
+    """Trace the first operand's helix to the heads that write it and read it."""
+
+    layer: int | None = None
+    """By default the middle one."""
+    top: int = 5
+    draws: int = 3
+    """How many random subspaces the controls average."""
+
+    def check(self) -> None:
+        self.require(top=1, draws=1)
+        super().check()
+
+    def run(self, lens: lb.Lens) -> lb.Result:
+        values, rng = operands(lens), np.random.default_rng(self.seed)
+        fit, test = (values[rows] for rows in lb.split(values, [2, 1], self.seed))
+        site = lb.residual((lens.shape.n_layers - 1) // 2 if self.layer is None else self.layer)
+        x = lens.capture([f"{EXAMPLES}{a}" for a in fit], site, lb.Last())
+        terms = helix.helix(fit, self.periods)
+        varying = terms[:, terms.std(0) > 1e-6]  # the sine of period 2 is zero
+        weights = lb.ridge(varying, x, penalty=1e-6).weights
+
+        def sums(firsts: np.ndarray) -> lb.Aligned:
+            own = rng.permutation(firsts)
+            both, addends = (own, np.roll(own, 1)), rng.integers(10, 100, len(own))
+            texts = (
+                [f"{EXAMPLES}{a} + {b} =" for a, b in zip(side, addends, strict=True)]
+                for side in both
+            )
+            totals = ([f" {total}" for total in side + addends] for side in both)
+            return lb.Aligned(lb.Pairs(*texts, *totals), at_operand())
+
+        return lb.confirm_trace(
+            lens,
+            lb.Subspace(weights.T, site, lens.name, x.mean(0)),
+            sums(fit),
+            sums(test),
+            name="the operand's helix",
+            note=f"Fitted to {len(fit)} numbers, and tested on sums that begin with {len(test)} "
+            "others.",
+            top=self.top,
+            draws=self.draws,
+            seed=self.seed,
+        )

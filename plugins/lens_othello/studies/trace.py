@@ -1,0 +1,69 @@
+"""Which heads write the discs' colours, and which read them?"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import lens_binding as lb
+from lens_othello.games import NEXT, OTHER, PLAYABLE, Games
+from lens_othello.probing import square_directions
+from lens_othello.states import prompts
+from lens_othello.studies.base import OneLayerStudy
+
+EARLIEST, LATEST = 8, 50  # moves, between which games branch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace(OneLayerStudy):
+    """Trace the board's colours to the heads that write them and read them."""
+
+    top: int = 5
+    draws: int = 5
+    """How many random subspaces the controls average."""
+
+    def check(self) -> None:
+        self.require(top=1, draws=1)
+        super().check()
+
+    def run(self, lens: lb.Lens) -> lb.Result:
+        _, layer, probe = self.probe_layer(lens)
+        directions = square_directions(probe)
+        colours = directions[..., NEXT] - directions[..., OTHER]
+        return lb.confirm_trace(
+            lens,
+            lb.Subspace(colours, lb.residual(layer), lens.name),
+            self._branching(self.validation_games()),
+            self._branching(self.test_games),
+            name="the discs' colours",
+            note=f"{self.describe()} Two games differ in their last move, and each is scored by "
+            "the moves that are legal in it alone.",
+            top=self.top,
+            draws=self.draws,
+            seed=self.seed,
+        )
+
+    def _branching(self, games: Games) -> lb.Aligned:
+        rng, rows = np.random.default_rng(self.seed), []
+        legal, transcripts = games.legal_tokens(), games.transcripts()
+        for game, tokens in enumerate(prompts(games)):
+            turn = min(int(rng.integers(EARLIEST, LATEST)), len(tokens) - 1)
+            others = np.setdiff1d(np.flatnonzero(legal[game, turn - 1]), tokens[turn])
+            if turn and len(others):
+                rows.append(
+                    (game, turn, tokens[: turn + 1], [*tokens[:turn], int(rng.choice(others))])
+                )
+        pairs = []
+        branches = Games.replay([PLAYABLE[np.array(row[-1]) - 1].tolist() for row in rows])
+        for (game, turn, own, other), after in zip(rows, branches.legal_tokens(), strict=True):
+            # The two squares just played on are left out, since no colour is needed to tell those.
+            mine, theirs = (
+                set(np.flatnonzero(x).tolist()) - {own[-1], other[-1]}
+                for x in (legal[game, turn], after[turn])
+            )
+            if mine - theirs and theirs - mine:
+                pairs.append((own, other, mine - theirs, theirs - mine, transcripts[game]))
+        if not pairs:
+            raise lb.LensError(
+                "No game has a choice that changes the legal moves. Add longer ones."
+            )
+        return lb.Aligned(lb.Pairs(*zip(*pairs, strict=True)), lb.Last())
