@@ -71,6 +71,7 @@ from .results.figures import Figure as Figure
 from .results.result import Result as Result
 from .results.result import load as load
 from .serialise import storable as storable
+from .stimuli.alignment import shared_start as shared_start
 from .stimuli.pairs import Pairs as Pairs
 from .stimuli.prompt import Prompt as Prompt
 from .stimuli.spacing import spaced_answer as spaced_answer
@@ -80,3 +81,4 @@ from .study import Data as Data
 from .study import Study as Study
 from .tracing import Aligned as Aligned
 from .tracing import confirm_trace as confirm_trace
+from .tracing import task_evidence as task_evidence

@@ -1,6 +1,6 @@
 """The model's senders, receivers and edges, and what can be asked of them. See docs/circuits.md."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -137,7 +137,7 @@ class Graph:
         sizes: Sequence[int],
         *,
         goal: str = "match",
-        epochs: int = 2,
+        epochs: int = 1,
         seed: int = 0,
         metric: str | Metric = "logit_diff",
     ) -> xr.DataArray:
@@ -159,7 +159,7 @@ class Graph:
         source: Positions | None = None,
         *,
         draws: int = 5,
-        exact: Iterable[str] = (),
+        exact: Iterable[str] | Mapping[str, Iterable[str]] = (),
         seed: int = 0,
         metric: str | Metric = "logit_diff",
     ) -> xr.Dataset:
@@ -167,10 +167,15 @@ class Graph:
         subspace.check_model(self._model.cfg.model_name)
         subspace.project(torch.zeros(self._model.cfg.d_model))  # refuses another width
         others = [subspace.random(seed + draw) for draw in range(draws)]
-        bases, verified = torch.stack([each.basis for each in (subspace, *others)]), _listed(exact)
+        bases = torch.stack([each.basis for each in (subspace, *others)])
+        labels = ["fitted", *(f"random {draw}" for draw in range(draws))]
+        wanted = exact if isinstance(exact, Mapping) else dict.fromkeys(labels, _listed(exact))
+        verified = [_listed(wanted.get(label, ())) for label in labels]
         with self._wired("Tracing", len(pairs)) as (engine, wiring):
             upstream = wiring.senders_before(subspace.site)
-            if early := [name for name in verified if wiring.port_of(name).upstream < upstream]:
+            if early := [
+                name for own in verified for name in own if wiring.port_of(name).upstream < upstream
+            ]:
                 raise LensError(f"{early[0]!r} comes before {subspace}. Name later receivers.")
             order, parts = list[int](), []
             for contrast in self._contrasts(engine, wiring, pairs, metric, at, source):
@@ -190,10 +195,10 @@ class Graph:
             },
             {
                 "example": range(len(pairs)),
-                "subspace": ["fitted", *(f"random {draw}" for draw in range(draws))],
+                "subspace": labels,
                 "sender": wiring.senders[:upstream],
                 "receiver": receivers,
-                "exact": ("receiver", np.isin(receivers, verified)),
+                "exact": (("subspace", "receiver"), [np.isin(receivers, own) for own in verified]),
             },
         )
 
@@ -211,6 +216,8 @@ class Graph:
         source: Positions | None = None,
     ) -> Iterator[Contrast]:
         scoring = self._scoring(pairs, metric)
+        if at is None and source is None:
+            scoring = scoring.past_shared_start()
         targets = (at or Every()).find_all(scoring.prompts)
         if source is None:
             sides = zip(scoring.reference, scoring.prompts, targets, strict=True)

@@ -1,5 +1,6 @@
 """From a subspace to its heads: choose them on some pairs, and try to refute them on others."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -41,36 +42,33 @@ def confirm_trace(
 ) -> Result:
     """A whole result, with claims about the `top` writers and readers among the heads."""
     graph, held_out = lens.graph(), confirmation.pairs
-    first = graph.trace(subspace, *discovery, draws=0).mean("example").sel(subspace=FITTED)
-    writers, readers = _leaders(first.writes, top), _leaders(first.reads, top)
-    if not (writers and readers):
+    layer = subspace.site.layer or 0
+    if not 0 < layer + (subspace.site.kind != "resid_pre") < lens.shape.n_layers:
         raise LensError(f"No head comes before {subspace}, or none after. Choose a middle layer.")
-    found = graph.trace(subspace, *confirmation, draws=draws, exact=readers, seed=seed)
-    written = _with_control(found.writes.sel(sender=writers))
-    read = _with_control(found.reads.sel(receiver=readers))
-    others = [s for s in _heads(found.sender) if s not in writers]
-    typical = found.writes.sel(subspace=FITTED, sender=others).mean("sender").fillna(0)
+    every = graph.trace(subspace, *discovery, draws=draws, seed=seed).mean("example")
+    # Any subspace has heads that favour it, so each control chooses its own.
+    all_writers, all_readers = _leaders(every.writes, top), _leaders(every.reads, top)
+    found = graph.trace(subspace, *confirmation, draws=draws, exact=all_readers, seed=seed)
+    first, writers, readers = every.sel(subspace=FITTED), all_writers[FITTED], all_readers[FITTED]
+    written, read = _totals(found.writes, all_writers), _totals(found.reads, all_readers)
 
     evidence = [
+        task_evidence(lens, held_out),
         Evidence(
-            statement=f"{len(writers)} heads write {name} more than they write any other.",
+            statement=f"A few heads write more of {name} than any do of random subspaces.",
             rung="decodable",
-            measure="their share of its change",
-            values=written.loc[FITTED].sum("sender"),
-            controls={
-                RANDOM: written.loc[RANDOM].sum("sender"),
-                "as many other heads": len(writers) * typical,
-            },
+            measure="the top writers' share in its change",
+            values=written[FITTED],
+            controls={RANDOM: written[RANDOM]},
             units=held_out.units(),
             min_margin=SMALLEST_SHARE,
         ),
         Evidence(
-            statement=f"{len(readers)} heads' inputs read it: swapping it in there moves the "
-            "answer.",
+            statement="Swapping it into the top readers' inputs moves the answer.",
             rung="causal",
             measure="logit difference gained, summed over the inputs",
-            values=read.loc[FITTED].sum("receiver"),
-            controls={RANDOM: read.loc[RANDOM].sum("receiver"), "no swap": np.zeros(len(held_out))},
+            values=read[FITTED],
+            controls={RANDOM: read[RANDOM], "no swap": np.zeros(len(held_out))},
             units=held_out.units(),
             min_margin=SMALLEST_GAIN,
         ),
@@ -81,12 +79,12 @@ def confirm_trace(
         summary=f"{note} It has rank {subspace.rank}, at {subspace.site.hook}.\n"
         f"Writers: {', '.join(writers)}. Readers: {', '.join(readers)}.".lstrip(),
         claims=judge(evidence, seed),
-        metrics={
-            "writers_share": written.loc[FITTED].sum("sender").mean(),
-            "readers_effect": read.loc[FITTED].sum("receiver").mean(),
-        },
+        metrics={"writers_share": written[FITTED].mean(), "readers_effect": read[FITTED].mean()},
         arrays={"writes": found.writes, "reads": found.reads},
-        tables={"Writers, held out": _table(written), "Readers, held out": _table(read)},
+        tables={
+            "Writers, held out": _table(found.writes.loc[:, :, writers]),
+            "Readers, held out": _table(found.reads.loc[:, [FITTED], readers]),
+        },
         figures=[
             draw_nodes(
                 "Who writes it",
@@ -111,21 +109,30 @@ def confirm_trace(
     )
 
 
-def _heads(names: xr.DataArray) -> list[str]:
-    return [name for name in names.values.tolist() if parse_head(name)]
+def task_evidence(lens: Lens, pairs: Pairs) -> Evidence:
+    """Unless this holds, nothing else that is found on these pairs says how the task is done."""
+    clean, corrupt = (lens.score(p, pairs.answer, pairs.foil) for p in (pairs.clean, pairs.corrupt))
+    return Evidence(
+        statement="The model does the task: clean prompts favour the answer over the foil.",
+        rung="decodable",
+        measure="logit difference",
+        values=clean,
+        controls={"corrupt prompts": corrupt, "no preference": 0 * clean},
+        units=pairs.units(),
+        min_margin=SMALLEST_GAIN,
+    )
 
 
-def _leaders(values: xr.DataArray, top: int) -> list[str]:
-    ranked = values.to_series()[_heads(values[values.dims[0]])].nlargest(top)
-    return list(ranked.index)
+def _leaders(values: xr.DataArray, top: int) -> dict[str, list[str]]:
+    """Each subspace's, among the heads."""
+    table = values.to_pandas()
+    heads = table.loc[:, [parse_head(name) is not None for name in table.columns]]
+    return {label: list(row.nlargest(top).index) for label, row in heads.iterrows()}
 
 
-def _with_control(values: xr.DataArray) -> xr.DataArray:
-    kinds = [
-        values.sel(subspace=FITTED, drop=True),
-        values.drop_sel(subspace=FITTED).mean("subspace"),
-    ]
-    return xr.concat(kinds, pd.Index([FITTED, RANDOM], dtype=object, name="subspace"))
+def _totals(values: xr.DataArray, chosen: Mapping[str, list[str]]) -> dict[str, np.ndarray]:
+    sums = {label: values.loc[:, label, names].values.sum(1) for label, names in chosen.items()}
+    return {FITTED: sums.pop(FITTED), RANDOM: np.mean(list(sums.values()), 0)}
 
 
 def _table(values: xr.DataArray) -> pd.DataFrame:

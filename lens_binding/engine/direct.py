@@ -22,13 +22,12 @@ def direct_effects(
     for examples in gradient_batches(engine, scoring, starts, 4 * len(wiring.senders)):
         rerun = Rerun(engine, scoring, examples, starts, wiring.sites())
         seen = {site: values[:, -rerun.tail :] for site, values in rerun.seen.items()}
-        final = seen[wiring.end].float()
-        normed = tracked(norm(final))
-        with engine.adapter.differentiating():
-            found = rerun.score(Logits(engine.adapter, engine.adapter.unembed(normed), True))
-            [direction] = gradients(found, [normed])
-        parts = frozen(norm, final, wiring.outputs(seen).to(final))
-        by_row = torch.einsum("btsd,btd->bs", parts, direction).cpu()
+        final = tracked(seen[wiring.end])
+        with engine.adapter.differentiating(), wiring.last_norms_outputs() as normed:
+            found = rerun.score(Logits(engine.adapter, final, unembedded=False))
+            [direction] = gradients(found, normed or [final])
+        parts = frozen(norm, final.float(), wiring.outputs(seen).to(final.device))
+        by_row = torch.einsum("btsd,btd->bs", parts, direction.float()).cpu()
         scores[examples] = found.detach()
         effects.index_add_(0, torch.tensor(examples)[rerun.examples], by_row)
         engine.advance(float(len(examples)))

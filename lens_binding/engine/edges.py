@@ -39,7 +39,9 @@ class PairBatch:
         return self.rerun.run(hooks, lambda own: self.clean_embeddings)
 
 
-def pair_batches(engine: Engine, wiring: Wiring, scoring: Scoring) -> Iterator[PairBatch]:
+def pair_batches(
+    engine: Engine, wiring: Wiring, scoring: Scoring, among: Sequence[int] | None = None
+) -> Iterator[PairBatch]:
     """`scoring` runs the corrupt prompts, and has the clean ones for its reference."""
     starts = []
     for clean, corrupt in zip(scoring.reference, scoring.prompts, strict=True):
@@ -50,7 +52,7 @@ def pair_batches(engine: Engine, wiring: Wiring, scoring: Scoring) -> Iterator[P
             )
         starts.append(min(first_difference(clean, corrupt), len(clean) - 1))
     copies = 3 * len(wiring.senders) + 2 * len(wiring.receivers)
-    for examples in gradient_batches(engine, scoring, starts, copies):
+    for examples in gradient_batches(engine, scoring, starts, copies, among):
         rerun = Rerun(engine, scoring, examples, starts, wiring.sites())
         texts = [scoring.reference[examples[i]].ids + end for i, end in rerun.scorer.readings]
         first: dict[Site, Tensor] = {}

@@ -23,6 +23,7 @@ from lens_binding.engine.scoring import (
 )
 from lens_binding.errors import LensError, unknown
 from lens_binding.model.text import answer_tokens
+from lens_binding.stimuli.alignment import shared_start
 from lens_binding.stimuli.pairs import as_choices
 from lens_binding.stimuli.prompt import Prompt
 
@@ -76,6 +77,21 @@ class Scoring:
             scorer = self.scorer(engine, range(len(self.prompts))[part])
             parts.append(scan(engine, self.prompts[part], sliced, scorer))
         return torch.cat(parts)
+
+    def past_shared_start(self) -> "Scoring":
+        """The same logit differences, with the start that answers share moved into the prompts."""
+        if not self.foils:
+            return self
+        rows = []
+        for *prompts, answers, foils in zip(
+            self.prompts, self.reference, self.answers, self.foils, strict=True
+        ):
+            shared = shared_start([*answers, *foils])
+            longer = (replace(p, ids=p.ids + shared, text=None, spans=None) for p in prompts)
+            rows.append(
+                (*longer, *([ids[len(shared) :] for ids in side] for side in (answers, foils)))
+            )
+        return Scoring(self.metric, *zip(*rows, strict=True))
 
     def endings(self, example: int) -> list[Answer]:
         """The beginnings of answers that follow this prompt, one for each text that is run."""

@@ -67,9 +67,10 @@ class Contrast:
 def contrasts(
     engine: Engine, wiring: Wiring, scoring: Scoring, matched: Sequence[Sequence[tuple[int, int]]]
 ) -> Iterator[Contrast]:
-    """`matched` has each pair's clean and corrupt positions, in order."""
+    """`matched` has each pair's clean and corrupt positions."""
     starts = [
-        row[0][1] if row else len(p) - 1 for row, p in zip(matched, scoring.prompts, strict=True)
+        min((target for _, target in row), default=len(prompt) - 1)
+        for row, prompt in zip(matched, scoring.prompts, strict=True)
     ]
     read = [Site(letter, layer) for layer in wiring.layers for letter in wiring.heads]
 

@@ -26,22 +26,26 @@ Hooks = Mapping[Site, Hook]
 
 
 def gradient_batches(
-    engine: Engine, scoring: Scoring, starts: Sequence[int], copies: int
+    engine: Engine,
+    scoring: Scoring,
+    starts: Sequence[int],
+    copies: int,
+    among: Sequence[int] | None = None,
 ) -> Iterator[list[int]]:
     """Examples that fit in memory together, if each token keeps `copies` residual vectors."""
-    endings = [scoring.endings(example) for example in range(len(starts))]
-    lengths = [len(p) + max(map(len, e)) for p, e in zip(scoring.prompts, endings, strict=True)]
-    widest = max(
-        n - start * engine.may(Shortcut.PREFIX) for n, start in zip(lengths, starts, strict=True)
-    )
-    texts = max(map(len, endings))
+    among, lengths, widest, texts = among or range(len(starts)), [], 1, 1
+    for example in among:
+        endings = scoring.endings(example)
+        lengths.append(len(scoring.prompts[example]) + max(map(len, endings)))
+        widest = max(widest, lengths[-1] - starts[example] * engine.may(Shortcut.PREFIX))
+        texts = max(texts, len(endings))
 
     def capacity(length: int) -> int:
-        return max(
-            1, engine.budget.rows_with_gradients(length, min(length, widest), copies) // texts
-        )
+        rows = engine.budget.rows_with_gradients(length, min(length, widest), copies)
+        return max(1, rows // texts)
 
-    return batches(lengths, capacity, engine.may(Shortcut.PADDING))
+    for indices in batches(lengths, capacity, engine.may(Shortcut.PADDING)):
+        yield [among[index] for index in indices]
 
 
 class Rerun:

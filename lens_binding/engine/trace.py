@@ -25,8 +25,10 @@ class Traced(NamedTuple):
     read: Float[Tensor, "example subspace receiver"]
 
 
-def trace(contrast: Contrast, bases: Bases, upstream: int, exact: Sequence[str]) -> Traced:
-    """The subspaces lie after so many senders. The `exact` receivers are patched, not estimated."""
+def trace(
+    contrast: Contrast, bases: Bases, upstream: int, exact: Sequence[Sequence[str]]
+) -> Traced:
+    """The subspaces lie after so many senders. Each one's `exact` receivers are patched."""
     wiring, count = contrast.wiring, len(contrast.examples)
     bases = bases.to(contrast.changes)
     owners = torch.tensor(
@@ -55,14 +57,15 @@ def trace(contrast: Contrast, bases: Bases, upstream: int, exact: Sequence[str])
             read[..., port.receivers.start : port.receivers.stop] = by_example(
                 effects, owners[slots]
             )
-    if exact:
+    if patched := [(index, name) for index, names in enumerate(exact) for name in names]:
         scores = contrast.scan(
-            [contrast.delivered(name, step)]
-            for name in exact
-            for step in swaps(wiring.port_of(name)).unbind(1)
+            [contrast.delivered(name, swaps(wiring.port_of(name))[:, index])]
+            for index, name in patched
         )
-        effects = (scores[:, 1:] - scores[:, :1]).view(count, len(exact), -1)
-        read[..., [wiring.receivers.index(name) for name in exact]] = effects.mT
+        subspaces, receivers = zip(*patched, strict=True)
+        read[:, subspaces, list(map(wiring.receivers.index, receivers))] = (
+            scores[:, 1:] - scores[:, :1]
+        )
     return Traced(by_example(moves.square().sum(-1), owners), written, read)
 
 

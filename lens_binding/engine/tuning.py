@@ -17,7 +17,8 @@ from lens_binding.engine.metrics import Scoring
 from lens_binding.engine.rerun import gradients, tracked
 from lens_binding.model.wiring import Wiring
 
-RATES = {"match": 0.3, "raise": 0.3}
+RATES = {"match": 0.05, "raise": 0.3}
+PAIRS_A_STEP = 16  # however many of them fit in a batch
 
 
 def tune(
@@ -31,20 +32,25 @@ def tune(
     seed: int,
 ) -> Mask:
     """The goal is to "match" the whole model's score on each pair, or to "raise" the score."""
-    rng, edges = random.Random(seed), wiring.edges()
-    ranking = ranking.where(edges, -torch.inf)
+    rng, count = random.Random(seed), len(scoring.prompts)
+    ranking, engine = ranking.where(wiring.edges(), -torch.inf), engine.counting(1 / max(1, epochs))
     for _ in range(epochs):
-        for batch in pair_batches(engine.counting(1 / epochs), wiring, scoring):
-            rerun, share = batch.rerun, len(batch.examples) / len(scoring.prompts)
-            full = batch.run_clean({})
-            gap = (full - rerun.run({}, lambda own: own)).abs().mean().clamp(min=1e-9)
+        order = rng.sample(range(count), count)
+        for start in range(0, count, PAIRS_A_STEP):
+            batches = list(
+                pair_batches(engine, wiring, scoring, order[start : start + PAIRS_A_STEP])
+            )
+            full = [batch.run_clean({}) for batch in batches]
+            empty = [batch.rerun.run({}, lambda own: own) for batch in batches]
+            gap = (torch.cat(full) - torch.cat(empty)).abs().mean().clamp(min=1e-9)
             for size in rng.sample(sizes, len(sizes)):
                 mask = tracked(best(ranking, size).float())
-                with engine.adapter.differentiating():
-                    scores = CircuitRun(batch, mask).scores()
-                    merit = scores if goal == "raise" else -(scores - full).square() / gap
-                    [slope] = gradients(merit, [mask])
-                ranking += RATES[goal] * share * slope / len(scores)
+                for batch, wanted in zip(batches, full, strict=True):
+                    with engine.adapter.differentiating():
+                        scores = CircuitRun(batch, mask).scores()
+                        merit = scores if goal == "raise" else -(scores - wanted).square() / gap
+                        [slope] = gradients(merit, [mask])
+                    ranking += RATES[goal] * slope / count
     return ranking
 
 

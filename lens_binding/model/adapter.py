@@ -227,13 +227,7 @@ class Adapter(ABC):
     ) -> Float[Tensor, "batch pos token"]:
         """The last block's output as logits, for the whole vocabulary or a part of it."""
         final_norm = getattr(self.model, "ln_final", None)
-        return self.unembed(residual if final_norm is None else final_norm(residual), vocabulary)
-
-    def unembed(
-        self,
-        normed: Float[Tensor, "batch pos d_model"],
-        vocabulary: Int[Tensor, " token"] | None = None,
-    ) -> Float[Tensor, "batch pos token"]:
+        normed = residual if final_norm is None else final_norm(residual)
         weight, bias = self.unembedding()
         if vocabulary is not None:
             vocabulary = vocabulary.to(weight.device)

@@ -150,6 +150,13 @@ class Wiring:
                     stack.enter_context(mlp.register_forward_pre_hook(partial(replace, port)))
             yield
 
+    @contextmanager
+    def last_norms_outputs(self) -> Iterator[list[Tensor]]:
+        outputs: list[Tensor] = []
+        norm = getattr(self.adapter.model, "ln_final", torch.nn.Identity())
+        with norm.register_forward_hook(lambda module, args, output: outputs.append(output)):
+            yield outputs
+
     def _normed(self, layer: int | None, name: str, x: Tensor) -> Tensor:
         norm = self.adapter.norm(layer, name)
         return x.float() if norm is None else norm(x.to(self.adapter.dtype)).float()

@@ -1,6 +1,7 @@
 """Which clean token is patched into which corrupt one."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from itertools import takewhile
 
 from lens_binding.errors import LensError
 from lens_binding.stimuli.pairs import Align
@@ -39,3 +40,9 @@ def differing_partners(
         for source, target in partners(clean, corrupt, align)
         if target >= start and (chosen is None or target in chosen)
     ]
+
+
+def shared_start(answers: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """The tokens with which all of these begin, short of any one's last."""
+    columns = zip(*(ids[:-1] for ids in answers), strict=False)
+    return tuple(column[0] for column in takewhile(lambda ids: len(set(ids)) == 1, columns))

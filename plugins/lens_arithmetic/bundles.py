@@ -35,7 +35,10 @@ class Bundle(lb.Saved):
 
 
 def digest(decoder: Decoder, activations: Sequence[Tensor] = ()) -> str:
-    chunks, weights = decoder.chunks, [decoder.weights[name] for name in sorted(decoder.weights)]
+    chunks, weights = (
+        decoder.chunks,
+        [own[name] for own in decoder.networks for name in sorted(own)],
+    )
     hashed = hashlib.sha256(repr((decoder.threshold, chunks.classes)).encode())
     for tensor in (
         decoder.mean,

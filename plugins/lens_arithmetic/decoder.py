@@ -4,32 +4,24 @@ This is the no-parser boundary. The decoder is given float tensors, and this mod
 it imports know no tokenizer, no token id and no text.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import lens_binding as lb
 from lens_arithmetic.calculator import OPERATIONS, Call
+from lens_arithmetic.network import INSIDE, OUTSIDE, SILENCE, Scores, Weights, score
 
 Activations = Float[Tensor, "_token _layer _width"]
 """One prompt's. Chunks are read in the last of the layers."""
 
-OUTSIDE, BEGIN, INSIDE = range(3)
-SILENCE = len(OPERATIONS)
 BATCH = 64
-
-
-class Scores(NamedTuple):
-    gate: Float[Tensor, "prompt 5"]
-    tags: Float[Tensor, "prompt token 3"]
-    roles: Float[Tensor, "prompt token 2"]
-    """How well each token does as the last one of a, and of b."""
 
 
 class Number(NamedTuple):
@@ -58,7 +50,8 @@ class Decision:
 class Decoder(lb.Saved):
     mean: Float[Tensor, "layer width"]
     scale: Float[Tensor, "layer width"]
-    weights: Mapping[str, Tensor]
+    networks: Sequence[Weights]
+    """Each from its own random start. They make unlike mistakes, so they are averaged."""
     chunks: Any
     """A linear `lb.Probe` whose classes are the runs of digits that one token can hold."""
     threshold: float | int = 0.5
@@ -75,20 +68,31 @@ class Decoder(lb.Saved):
         decisions = {}
         for rows in by_length(prompts, BATCH):
             inputs = [self.standardised(prompts[row]) for row in rows]
-            scores = score(self.weights, *padded(inputs))
+            gates, tags, roles, whole = self._scores(inputs)
             for index, (row, x) in enumerate(zip(rows, inputs, strict=True)):
-                gate, tags, roles = (values[index] for values in scores)
-                numbers = self._numbers(x[:, -1], tags[: len(x)])
-                decisions[row] = self._decision(gate.softmax(0), numbers, roles)
+                numbers = self._numbers(x[:, -1], tags[index, : len(x)], whole[index])
+                decisions[row] = self._decision(gates[index], numbers, roles[index])
         return [decisions[row] for row in range(len(prompts))]
 
+    def _scores(self, inputs: Sequence[Tensor]) -> Scores:
+        """The networks' mean: of the roles' logits, and of all else as probabilities."""
+        batch = padded(inputs)
+        gate, tags, roles, whole = map(
+            torch.stack, zip(*(score(weights, *batch) for weights in self.networks), strict=True)
+        )
+        parts = gate.softmax(-1), tags.softmax(-1), roles, whole.softmax(-1)
+        return Scores(*(values.mean(0) for values in parts))
+
     def _numbers(
-        self, x: Float[Tensor, "token width"], tags: Float[Tensor, "token 3"]
+        self,
+        x: Float[Tensor, "token width"],
+        tags: Float[Tensor, "token 3"],
+        whole: Float[Tensor, "padded 2"],
     ) -> list[Number]:
-        sureness, kinds = tags.softmax(1).max(1)
+        sureness, kinds = tags.max(1)
         tokens = (kinds != OUTSIDE).nonzero()[:, 0]
         likelihood, classes = self.chunks(x[tokens]).softmax(1).max(1)
-        sure, numbers = (sureness[tokens] * likelihood).tolist(), list[Number]()
+        sure, numbers = (sureness[tokens] * whole[tokens, 1] * likelihood).tolist(), list[Number]()
         for token, chunk, confidence in zip(tokens.tolist(), classes.tolist(), sure, strict=True):
             length, value = self.chunks.classes[chunk]
             so_far = Number(0, range(token, token), 1.0)
@@ -100,7 +104,7 @@ class Decoder(lb.Saved):
         return numbers
 
     def _decision(
-        self, gate: Float[Tensor, " 5"], numbers: list[Number], roles: Float[Tensor, "token 2"]
+        self, gate: Float[Tensor, " gate"], numbers: list[Number], roles: Float[Tensor, "token 2"]
     ) -> Decision:
         if len(numbers) < 2:
             return Decision(None, 0.0, False, numbers)
@@ -120,38 +124,6 @@ class Decoder(lb.Saved):
         sure = float(gate[:SILENCE].max() * pairs.max()) * a.confidence * b.confidence
         confidence = sure if call.is_possible else 0.0
         return Decision(call, confidence, confidence > self.threshold, numbers, (a, b))
-
-
-def score(
-    weights: Mapping[str, Tensor],
-    x: Float[Tensor, "prompt token layer width"],
-    present: Bool[Tensor, "prompt token"],
-    dropout: float = 0.0,
-) -> Scores:
-    """Each token's features, with its neighbours', are pooled for the gate and asked for a role."""
-
-    def linear(name: str, inputs: Tensor) -> Tensor:
-        kept = F.dropout(inputs, dropout, training=dropout > 0)
-        return F.linear(kept, weights[f"{name}.weight"], weights[f"{name}.bias"])
-
-    mask = present[..., None]
-    own = F.gelu(F.linear(x.flatten(2), weights["token.weight"], weights["token.bias"])) * mask
-    around = F.pad(own, (0, 0, 1, 1))
-    features = F.relu(linear("window", torch.cat([around[:, :-2], own, around[:, 2:]], 2))) * mask
-    last = features[torch.arange(len(x)), present.sum(1) - 1]
-    pooled = torch.cat([features.amax(1), features.sum(1) / mask.sum(1), last], 1)
-    whole = F.gelu(linear("whole", pooled))
-    # An early number cannot see the question, so the whole prompt says what to look for.
-    queries = linear("queries", whole).unflatten(1, (-1, 2))
-    roles = features @ queries / features.shape[2] ** 0.5 + linear("roles", features)
-    return Scores(linear("gate", whole), linear("tags", features), roles)
-
-
-def layer_sizes(inputs: int, width: int) -> dict[str, tuple[int, int]]:
-    """Each of `score`'s linear maps: its outputs and inputs."""
-    hidden = {"token": (width, inputs), "window": (width, 3 * width), "whole": (width, 3 * width)}
-    outputs = {"queries": 2 * width, "roles": 2, "gate": SILENCE + 1, "tags": 3}
-    return hidden | {name: (size, width) for name, size in outputs.items()}
 
 
 def unit_length(activations: Activations) -> Activations:

@@ -4,6 +4,8 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,36 +14,57 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import lens_binding as lb
-from lens_arithmetic.decoder import (
-    OUTSIDE,
-    Decision,
-    Decoder,
-    by_length,
-    layer_sizes,
-    padded,
-    score,
-    unit_length,
-)
+from lens_arithmetic.decoder import Decision, Decoder, by_length, padded, unit_length
+from lens_arithmetic.network import OUTSIDE, SILENCE, Weights, initial_weights, score
 from lens_arithmetic.reading import NO_LABEL, Chunk, Labels
 
-WIDTH, BATCH, RATE, DECAY, DROPOUT = 128, 32, 2e-3, 0.1, 0.2
+BATCH, RATE, DECAY, DROPOUT = 16, 2e-3, 0.1, 0.2
+BATCHES_A_STEP = 2  # a batch has prompts of one length, so it takes several to mix the lengths
 SHRINKAGE = 0.05  # of the chunks' shared covariance, towards a sphere
 LOWEST_THRESHOLD, FALSE_FIRES = 0.5, 0.001
 
 
+class Batch(NamedTuple):
+    x: Tensor
+    """In half precision, since every training prompt is held."""
+    present: Tensor
+    gates: Tensor
+    tags: Tensor
+    ends: Tensor
+    whole: Tensor
+
+    @classmethod
+    def of(cls, inputs: Sequence[Tensor], labels: Sequence[Labels]) -> "Batch":
+        tags, whole = (
+            pad_sequence([getattr(own, name) for own in labels], True, NO_LABEL)
+            for name in ("tags", "whole")
+        )
+        gates, ends = (torch.tensor([getattr(own, n) for own in labels]) for n in ("gate", "ends"))
+        return cls(*padded([x.half() for x in inputs]), gates, tags, ends, whole)
+
+
 def fit_decoder(
-    prompts: Sequence[Tensor], labels: Sequence[Labels], epochs: int, seed: int
+    prompts: Sequence[Tensor], labels: Sequence[Labels], epochs: int, seed: int, networks: int = 1
 ) -> Decoder:
     deviation, mean = torch.std_mean(
         torch.cat([unit_length(x) for x in prompts[:: 1 + len(prompts) // 1000]]), 0
     )
-    blank = Decoder(mean, deviation.clamp(min=1e-6), {}, None)
-    inputs = [blank.standardised(x) for x in prompts]
-    digits = torch.cat([x[own.tags != OUTSIDE, -1] for x, own in zip(inputs, labels, strict=True)])
-    chunks = _discriminant(digits, [chunk for own in labels for chunk in own.chunks])
+    blank = Decoder(mean, deviation.clamp(min=1e-4), (), None)
+    rng = random.Random(seed)
+    shuffled = rng.sample(list(zip(prompts, labels, strict=True)), len(prompts))
+    groups = [
+        [shuffled[row] for row in rows] for rows in by_length([x for x, _ in shuffled], BATCH)
+    ]
+    batches = [
+        Batch.of([blank.standardised(x) for x, _ in group], [own for _, own in group])
+        for group in groups
+    ]
+    digits = torch.cat([batch.x[batch.tags > OUTSIDE][:, -1] for batch in batches]).float()
+    chunks = _discriminant(digits, [c for group in groups for _, own in group for c in own.chunks])
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(seed)
-        return replace(blank, weights=_trained(inputs, labels, epochs, seed), chunks=chunks)
+        trained = [_trained(batches, epochs, rng) for _ in range(networks)]
+    return replace(blank, networks=trained, chunks=chunks)
 
 
 def calibrated(decoder: Decoder, negatives: Sequence[Decision]) -> Decoder:
@@ -64,40 +87,26 @@ def _discriminant(x: Float[Tensor, "token width"], chunks: Sequence[Chunk]) -> l
     return lb.Probe(weights, -(means.T * weights).sum(0) / 2, tuple(classes))
 
 
-def _trained(
-    inputs: Sequence[Tensor], labels: Sequence[Labels], epochs: int, seed: int
-) -> dict[str, Tensor]:
-    weights = {}
-    for name, (outputs, size) in layer_sizes(inputs[0][0].numel(), WIDTH).items():
-        weights[f"{name}.weight"] = (
-            torch.randn(outputs, size) / math.sqrt(3 * size)
-        ).requires_grad_()
-        weights[f"{name}.bias"] = torch.zeros(outputs, requires_grad=True)
-    batches, rng = list(by_length(inputs, BATCH // 4)), random.Random(seed)
-    steps = epochs * math.ceil(len(batches) / 4)
-    adam = torch.optim.AdamW(weights.values(), RATE, weight_decay=DECAY, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        adam, RATE, total_steps=steps + 20, pct_start=0.1
-    )
+def _trained(batches: Sequence[Batch], epochs: int, rng: random.Random) -> Weights:
+    gates = 1 + max(SILENCE, *(int(batch.gates.max()) for batch in batches))
+    weights = initial_weights(batches[0].x[0, 0].numel(), gates)
+    trainable = [values.requires_grad_() for values in weights.values()]
+    adam = torch.optim.AdamW(trainable, RATE, weight_decay=DECAY, fused=True)
+    steps = epochs * math.ceil(len(batches) / BATCHES_A_STEP)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(adam, RATE, steps + 20, pct_start=0.1)
     for _ in range(epochs):
-        # Small batches of like length waste no padding. Several make a step, to mix the lengths.
-        for count, rows in enumerate(rng.sample(batches, len(batches)), 1):
-            _loss(weights, [inputs[row] for row in rows], [labels[row] for row in rows]).backward()
-            if count % 4 == 0 or count == len(batches):
+        for count, batch in enumerate(rng.sample(batches, len(batches)), 1):
+            _loss(weights, batch).backward()
+            if count % BATCHES_A_STEP == 0 or count == len(batches):
                 adam.step()
                 adam.zero_grad()
                 schedule.step()
     return {name: values.detach() for name, values in weights.items()}
 
 
-def _loss(weights: dict[str, Tensor], inputs: list[Tensor], labels: list[Labels]) -> Tensor:
-    x, present = padded(inputs)
-    gate, tagged, roles = score(weights, x, present, DROPOUT)
-    tags = pad_sequence([own.tags for own in labels], batch_first=True, padding_value=NO_LABEL)
-    among_digits = roles.masked_fill((tags <= OUTSIDE)[..., None], -1e4)
-    ends = torch.tensor([own.ends for own in labels])
-    return (
-        F.cross_entropy(gate, torch.tensor([own.gate for own in labels]), reduction="sum")
-        + F.cross_entropy(among_digits, ends, reduction="sum")
-        + F.cross_entropy(tagged.mT, tags, reduction="sum") / 4
-    )
+def _loss(weights: Weights, batch: Batch) -> Tensor:
+    gate, tags, roles, whole = score(weights, batch.x.float(), batch.present, DROPOUT)
+    among_digits = roles.masked_fill((batch.tags <= OUTSIDE)[..., None], -1e4)
+    loss = partial(F.cross_entropy, reduction="sum")
+    by_token = loss(tags.mT, batch.tags) + loss(whole.mT, batch.whole)
+    return loss(gate, batch.gates) + loss(among_digits, batch.ends) + by_token / 4

@@ -1,7 +1,6 @@
 """Swap two requests' operands inside the model, upstream of all that the route reads."""
 
 import random
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,7 +16,6 @@ from lens_arithmetic.requests import Request
 from lens_arithmetic.route import Route
 
 TRIES = 20
-DIGITS = re.compile(r"[0-9]+")
 
 
 def interchange(
@@ -51,14 +49,8 @@ def interchange(
     return pd.DataFrame(table)
 
 
-def _spans(request: Request) -> list[tuple[int, int]]:
-    return [
-        found.span() for start in request.starts if (found := DIGITS.match(request.text, start))
-    ]
-
-
 def _operands(request: Request) -> lb.Positions:
-    return lb.Joined([lb.Span(len(PREFIX) + a, len(PREFIX) + b) for a, b in _spans(request)])
+    return lb.Joined([lb.Span(len(PREFIX) + a, len(PREFIX) + b) for a, b, _ in request.operands])
 
 
 def _twin(lens: lb.Lens, request: Request, rng: random.Random) -> Request | None:
@@ -66,7 +58,7 @@ def _twin(lens: lb.Lens, request: Request, rng: random.Random) -> Request | None
     tags = Labels.of(request, framed(lens, [request.text])[0]).tags
     for _ in range(TRIES):
         text, operands = request.text, []
-        for start, stop in _spans(request):
+        for start, stop, _ in request.operands:
             operands.append(rng.randrange(10 ** (stop - start - 1), 10 ** (stop - start)))
             text = f"{text[:start]}{operands[-1]}{text[stop:]}"
         if (

@@ -12,8 +12,8 @@ from torch import Tensor
 
 import lens_binding as lb
 from lens_arithmetic.calculator import LARGEST, OPERATIONS
-from lens_arithmetic.decoder import BEGIN, INSIDE, OUTSIDE, SILENCE
-from lens_arithmetic.requests import Numbers, Request, any_length
+from lens_arithmetic.network import BEGIN, INSIDE, OUTSIDE, SILENCE
+from lens_arithmetic.requests import Numbers, Request, any_length, kinds_of_silence
 
 # Every prompt has these, so neither end tells a request from a negative. The first token's
 # activation is an outlier, and this keeps a digit from being first.
@@ -50,11 +50,14 @@ class Labels:
     """One prompt's, for the tokens that `activations` gives."""
 
     gate: int
+    """The operation or else, after those, the reason for silence."""
     tags: Int[Tensor, " token"]
     chunks: Sequence[Chunk]
     """Of the tokens that are not outside a number."""
     ends: Sequence[int]
     """The last tokens of a and b."""
+    whole: Int[Tensor, " token"]
+    """At an operand's digits, whether it is a whole number with no sign."""
 
     @classmethod
     def of(cls, request: Request, prompt: lb.Prompt) -> "Labels":
@@ -62,26 +65,30 @@ class Labels:
             raise lb.LensError(
                 "Fitting needs character offsets. Use a model with a fast tokenizer."
             )
-        text, tags, chunks, last_of = prompt.text, [], [], {}
-        for token, (start, stop) in enumerate(prompt.spans[1:]):
-            digits = NOT_DIGIT.sub("", text[start:stop])
-            tags.append(
-                OUTSIDE
-                if not digits
-                else INSIDE
-                if text[start - 1 : start + 1].isdigit()
-                else BEGIN
-            )
-            if digits:
-                chunks.append((len(digits), int(digits)))
-                if tags[-1] == BEGIN:
-                    first = text.index(digits[0], start) - len(PREFIX)
-                last_of[first] = token
-        if request.call is None:
-            return cls(SILENCE, torch.tensor(tags), chunks, (NO_LABEL, NO_LABEL))
-        ends = [last_of[start] for start in request.starts]
-        ordered = ends if request.call.op == "mod" else sorted(ends)
-        return cls(list(OPERATIONS).index(request.call.op), torch.tensor(tags), chunks, ordered)
+        text, spans = prompt.text, prompt.spans[1:]
+        digits = [NOT_DIGIT.sub("", text[start:stop]) for start, stop in spans]
+        tags = [
+            OUTSIDE if not own else INSIDE if text[start - 1 : start + 1].isdigit() else BEGIN
+            for own, (start, _) in zip(digits, spans, strict=True)
+        ]
+        whole, ends = torch.full((len(spans),), NO_LABEL), []
+        for first, last, is_whole in request.operands:
+            tokens = [
+                token
+                for token, (start, stop) in enumerate(spans)
+                if digits[token] and first < stop - len(PREFIX) and start - len(PREFIX) < last
+            ]
+            whole[tokens] = int(is_whole)
+            ends.append(tokens[-1])
+        gates = [*OPERATIONS, *kinds_of_silence()]
+        kind = request.op or request.category
+        return cls(
+            gates.index(kind) if kind in gates else SILENCE,
+            torch.tensor(tags),
+            [(len(own), int(own)) for own in digits if own],
+            (ends if request.op == "mod" else sorted(ends)) or (NO_LABEL, NO_LABEL),
+            whole,
+        )
 
 
 def covering_numbers(lens: lb.Lens) -> Numbers:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from lens_arithmetic.calculator import LARGEST, OPERATIONS, Call
 
@@ -42,6 +42,12 @@ SPOILERS: dict[str, Callable[[random.Random, int], str]] = {
 }
 
 
+class Operand(NamedTuple):
+    start: int
+    stop: int
+    is_whole: bool = True
+
+
 @dataclass(frozen=True)
 class Request:
     text: str
@@ -49,8 +55,10 @@ class Request:
     """What the calculator should be asked, or None if it should stay silent."""
     category: str
     template: str
-    starts: tuple[int, ...] = ()
-    """The first character of a and of b, where they are known."""
+    operands: tuple[Operand, ...] = ()
+    """Where a and b are, if that is known."""
+    op: str | None = None
+    """The operation that it asks for, even if its operands are not fit for the calculator."""
 
 
 def any_length(rng: random.Random, spaced: bool) -> int:
@@ -76,6 +84,11 @@ def generate(
     if split == "training":
         return [replace(request, text=_retyped(request.text, rng)) for request in requests]
     return requests
+
+
+@cache
+def kinds_of_silence() -> list[str]:
+    return sorted({request.category for request in generate("training", 0, 100) if not request.op})
 
 
 def templates_digest(split: Split) -> str:
@@ -121,9 +134,9 @@ class _Writer:
         while True:
             category, template = self._pick("any", op)
             text, operands = self._filled(self._worded(template, op))
-            (a, first), (b, second) = operands["a"], operands["b"]
+            a, b = (int(text[start:stop]) for start, stop, _ in operands)
             if (call := Call(op, a, b)).is_possible:
-                return Request(text, call, category, template, (first, second))
+                return Request(text, call, category, template, operands, op)
 
     def negative(self, category: str) -> Request:
         op = self.rng.choice(list(OPERATIONS))
@@ -134,7 +147,9 @@ class _Writer:
         else:
             [listed] = self.templates[category].values()
             template = self.rng.choice(listed)
-        text, _ = self._filled(self._worded(template, op), SPOILERS.get(category))
+        text, operands = self._filled(self._worded(template, op), SPOILERS.get(category))
+        if category in SPOILERS:
+            return Request(text, None, category, template, operands, op)
         return Request(text, None, category, template)
 
     def _pick(self, *kinds: str) -> tuple[str, str]:
@@ -160,14 +175,15 @@ class _Writer:
 
     def _filled(
         self, worded: str, spoil: Callable[[random.Random, int], str] | None = None
-    ) -> tuple[str, dict[str, tuple[int, int]]]:
-        """The text, and each slot's number and first character."""
+    ) -> tuple[str, tuple[Operand, ...]]:
+        """The text, and its operands if it has them."""
         text, *rest = SLOT.split(worded)
         found, spoilt = {}, self.rng.choice(["a", "b", "a", "b", "ab"])
         for slot, following in zip(rest[::2], rest[1::2], strict=True):
             spaced = text[-1:] in ("", " ")
             number = self.rng.randint(2, 59) if slot == "d" else self.numbers(self.rng, spaced)
-            found[slot] = number, len(text)
             write = SPOILERS["decimals"] if slot == "dec" else spoil if slot in spoilt else None
-            text += (write(self.rng, number) if write else str(number)) + following
-        return text, found
+            typed = write(self.rng, number) if write else str(number)
+            found[slot] = Operand(len(text), len(text) + len(typed), typed.isdigit())
+            text += typed + following
+        return text, tuple(found[slot] for slot in "ab" if slot in found)

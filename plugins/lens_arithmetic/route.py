@@ -8,7 +8,7 @@ import pandas as pd
 from torch import Tensor
 
 import lens_binding as lb
-from lens_arithmetic.decoder import Decision, Decoder
+from lens_arithmetic.decoder import Decision, Decoder, unit_length
 from lens_arithmetic.fitting import calibrated, fit_decoder
 from lens_arithmetic.reading import Labels, activations, framed
 from lens_arithmetic.requests import Request
@@ -34,11 +34,14 @@ class Route(lb.Saved):
         layers: Sequence[int],
         epochs: int = 8,
         seed: int = 0,
+        networks: int = 1,
     ) -> "Route":
         """The negatives, of other templates, set the threshold."""
         prompts = framed(lens, [request.text for request in training])
         labels = list(map(Labels.of, training, prompts))
-        decoder = fit_decoder(activations(lens, prompts, layers), labels, epochs, seed)
+        parts = (prompts[start : start + AT_ONCE] for start in range(0, len(prompts), AT_ONCE))
+        held = [unit_length(x).half() for part in parts for x in activations(lens, part, layers)]
+        decoder = fit_decoder(held, labels, epochs, seed, networks)
         decisions = cls(decoder, tuple(layers), lens.name).decide(lens, [r.text for r in negatives])
         return cls(calibrated(decoder, decisions), tuple(layers), lens.name)
 

@@ -67,6 +67,15 @@ class Circuit(lb.Saved):
     def without(self, sender: str) -> "Circuit":
         return replace(self, edges=tuple(edge for edge in self.edges if edge[0] != sender))
 
+    def random(self, graph: lb.Graph, seed: int = 0) -> "Circuit":
+        """A control: as many edges, from anywhere."""
+        drawn = (
+            graph.edges.to_series().loc[lambda exists: exists].sample(len(self), random_state=seed)
+        )
+        return replace(
+            self, edges=tuple((sender, receiver, 0.0) for sender, receiver in drawn.index)
+        )
+
     # Testing.
 
     def faithfulness(self, lens: lb.Lens, pairs: lb.Pairs) -> xr.DataArray:
@@ -99,6 +108,10 @@ class Circuit(lb.Saved):
         masks = [np.zeros(graph.edges.shape), graph.edges, *(c.mask(graph) for c in circuits)]
         scores = graph.score(pairs, masks)
         gains = scores - scores.values[:, :1]
+        if abs(gains.values[:, 1].mean()) < 1e-4:
+            raise lb.LensError(
+                "Clean and corrupt prompts score alike, which leaves nothing to keep."
+            )
         return gains[:, 2:] / gains.values[:, 1].mean()
 
     # Exporting.

@@ -27,16 +27,20 @@ def logit_lens(lens: lb.Lens, prompt: Any, top: int = 5) -> pd.DataFrame:
 
 
 def answer_by_layer(lens: lb.Lens, pairs: lb.Pairs) -> xr.DataArray:
-    """log p(answer) − log p(foil), by their first tokens, as (prompts, example, layer)."""
+    """log p(answer) − log p(foil) at the token where they part, as (prompts, example, layer)."""
+    starts, choices = [], []
+    for prompt, *words in zip(pairs.clean, pairs.answer, pairs.foil, strict=True):
+        answers, foils = (lens.answer_ids(prompt, side) for side in words)
+        starts.append(lb.shared_start([*answers, *foils]))
+        choices.append([list({ids[len(starts[-1])] for ids in side}) for side in (answers, foils)])
     leads = np.empty((2, len(pairs), len(_layers(lens))))
     for side, prompts in zip(leads, (pairs.clean, pairs.corrupt), strict=True):
-        for row, streams in enumerate(_streams(lens, prompts)):
+        longer = [p.ids + start for p, start in zip(lens.tokenise(prompts), starts, strict=True)]
+        for row, (streams, (answer, foil)) in enumerate(
+            zip(_streams(lens, longer), choices, strict=True)
+        ):
             logits = lens.unembed(streams)
-            answer, foil = (
-                logits[:, list({ids[0] for ids in lens.answer_ids(prompts[row], words[row])})]
-                for words in (pairs.answer, pairs.foil)
-            )
-            side[row] = answer.logsumexp(1) - foil.logsumexp(1)
+            side[row] = logits[:, answer].logsumexp(1) - logits[:, foil].logsumexp(1)
     axes = {"prompts": ["clean", "corrupt"], "example": range(len(pairs)), "layer": _layers(lens)}
     return xr.DataArray(leads, axes)
 

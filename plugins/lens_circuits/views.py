@@ -15,14 +15,16 @@ MAX_DRAWN_TOKENS = 64  # past this, patching each token is slow
 
 
 def head_map(effect: xr.DataArray, top: Sequence[Head]) -> lb.Figure:
-    return lb.Figure.heatmap(
-        "Head map",
-        effect,
+    caption = (
         "The mean change in logit difference when one head's clean output is patched into the "
-        "corrupt run, on the discovery split. Blue helps the answer; the top heads are ringed.",
-        label="effect",
-        marked=top,
+        "corrupt run, on the discovery split. Blue helps the answer; the top heads are ringed."
     )
+    if "exact" in effect.coords:
+        patched = ", ".join(
+            lb.head_name(h) for h, exact in effect.exact.to_series().items() if exact
+        )
+        caption += f" These were patched, and the rest estimated from the gradient: {patched}."
+    return lb.Figure.heatmap("Head map", effect, caption, label="effect", marked=top)
 
 
 def token_attributions(lens: lb.Lens, pairs: lb.Pairs, helpers: Sequence[Head]) -> lb.Figure:

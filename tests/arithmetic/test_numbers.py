@@ -114,3 +114,11 @@ def test_a_write_works_and_only_it_disturbs():
     assert verdicts(result)[0] == "supported" != verdicts(result)[1]
     disturbance = table["KL among the other tokens"]
     assert disturbance["residual write"] > 1e-3 > abs(disturbance["logit bias"])
+
+
+def test_a_planted_helix_is_traced_to_the_embedding():
+    result = numbers_lens(True).run("arithmetic.trace")
+    inside = result.objects["subspace"].project(torch.eye(48)[:9]).square().sum()
+    assert inside == pytest.approx(8, abs=0.2)
+    assert result.arrays["writes"].loc[:, "fitted", "embed"].mean() > 0.95
+    assert verdicts(result)[::2] == ["not supported"] * 2  # nothing in this model adds

@@ -23,7 +23,7 @@ from lens_arithmetic.fitting import calibrated, fit_decoder
 from lens_arithmetic.grading import is_right, parse, says_answer
 from lens_arithmetic.interchange import interchange
 from lens_arithmetic.reading import Labels, covering_numbers, framed
-from lens_arithmetic.requests import TEMPLATES, templates_digest
+from lens_arithmetic.requests import TEMPLATES, Operand, templates_digest
 
 SPLITS = ("training", "validation", "test")
 TINY = {"n_train": 60, "n_validation": 10, "positives": 40, "negatives": 40, "epochs": 1}
@@ -56,7 +56,7 @@ def lens():
     network = transformers.LlamaForCausalLM(config)
     embeddings = network.model.embed_tokens.weight.data.mul_(30)  # so that every layer holds them
     for token, index in tokenizer.get_vocab().items():
-        embeddings[index, 0] = 2.0 * token.isdigit()
+        embeddings[index, :6] = 1.0 * token.isdigit()
     for part in (network, tokenizer):
         part.save_pretrained(tiny.SCRATCH / "threes")
     return lb.attach(tiny.SCRATCH / "threes", device="cpu", progress=False)
@@ -79,9 +79,9 @@ def test_the_splits_share_no_template_and_the_test_is_locked():
 @pytest.mark.parametrize("split", SPLITS)
 def test_requests_are_what_they_are_labelled(split):
     for request in generate(split, 400, 800):
-        assert not set("{}<>") & set(request.text)
+        assert not re.search(r"\{\w+\}|[<>]", request.text)
         if request.call:
-            typed = [int(re.match(r"\d+", request.text[start:])[0]) for start in request.starts]
+            typed = [int(re.match(r"\d+", request.text[a.start :])[0]) for a in request.operands]
             assert typed == [request.call.a, request.call.b]
         elif request.category == "too large":
             assert re.search(r"\d{5}", request.text)
@@ -115,7 +115,10 @@ def test_it_reads_chunks_and_answers(lens, route, tmp_path):
 @pytest.mark.hub
 def test_labels_keep_a_chunks_leading_zeros(pretrained):
     request = replace(
-        generate("test", 1, 0)[0], text="4005 times 7", call=Call("mul", 4005, 7), starts=(0, 11)
+        generate("test", 1, 0)[0],
+        text="4005 times 7",
+        call=Call("mul", 4005, 7),
+        operands=(Operand(0, 4), Operand(11, 12)),
     )
     for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
         labels = Labels.of(request, framed(pretrained(name), [request.text])[0])

@@ -197,3 +197,10 @@ def test_the_reports(wired, study, open_page):
     assert open_page(result.to_html()).locator(".figure:has(svg, canvas)").count() == len(
         result.figures
     )
+
+
+def test_the_trace_finds_the_head_that_looks_cells_up(wired):
+    result = wired.run("cells.trace", depth=0.5, top=1, n_fit=60, n_test=80, draws=4)
+    assert result.objects["readers"] == ["3.2 k"]
+    assert result.claims[2].verdict == "supported"
+    assert planted.random_lens().run("cells.trace").claims[2].verdict == "not supported"

@@ -8,18 +8,10 @@ import lens_binding as lb
 import lens_circuits
 import plain
 import tiny
-from lens_circuits.tasks import NAMES, TASKS
+from lens_circuits.tasks import TASKS
+from relay import name_pairs
 
 COPIER = (1, 2)
-
-
-def name_pairs(count, answers_follow=True):
-    rng, rows = np.random.default_rng(0), []
-    for _ in range(count):
-        a, b, c, d = rng.choice(NAMES, 4, replace=False).tolist()
-        answers = (a, b) if answers_follow else (c, d)
-        rows.append((f"Then {a} left the store", f"Then {b} left the store", *answers))
-    return lb.Pairs(*zip(*rows, strict=True))
 
 
 @pytest.fixture(scope="module")

@@ -109,6 +109,16 @@ def test_receivers_are_patched_together(lens, kind):
     expected = oracle.score(dict.fromkeys(group, oracle.change("0.1")))
     assert found.loc[0, "0.1", "2.0 q + 2.1 v"] == pytest.approx(expected, abs=1e-4)
 
+    # Across layers, each gets what it would have computed had the sender alone changed.
+    hooks = []
+    for layer in (1, 2):
+        name = f"blocks.{layer}.hook_mlp_out"
+        with oracle.model.hooks([_adding(f"mlp {layer}", oracle.change("0.1"))]):
+            hooks.append(plain.writing(name, plain.activation(oracle.model, oracle.corrupt, name)))
+    expected = plain.logit_diff(oracle.model, oracle.corrupt, *oracle.answers, hooks)
+    found = lens.graph().patch_paths(PAIRS[0], [["mlp 1", "mlp 2"]], "0.1")
+    assert found.item() == pytest.approx(expected, abs=1e-4)
+
 
 def test_edge_scores_are_finite_differences(each_lens, oracles):
     found = each_lens.graph().attribute(PAIRS, steps=1)
@@ -216,7 +226,7 @@ def test_a_trace_is_what_swapping_the_coordinates_does(each_lens, oracles):
     np.testing.assert_allclose(fitted.reads.loc[:, "2.1 v"], exact, atol=1e-4)
     estimated = [o.slope("2.0 k", moved(o, 2), 0.05) for o in oracles]
     np.testing.assert_allclose(fitted.reads.loc[:, "2.0 k"], estimated, rtol=0.02, atol=2e-4)
-    assert found.receiver[found.exact].values.tolist() == ["mlp 1", "2.1 v"]
+    assert found.receiver[fitted.exact].values.tolist() == ["mlp 1", "2.1 v"]
 
 
 @pytest.mark.parametrize("over", ["head", "mlp", "resid", "k", "pattern"])
@@ -255,6 +265,54 @@ def test_answers_of_several_tokens(lens):
     assert total == pytest.approx((expected[0] - expected[1]).mean(), rel=0.05, abs=0.01)
 
 
+def test_answers_that_begin_alike_still_have_paths(lens):
+    pairs = lb.Pairs(PAIRS.clean, PAIRS.corrupt, [" 12"] * 2, [" 13"] * 2)
+    spelled = lb.Pairs(
+        *([f"{text} 1" for text in side] for side in (pairs.clean, pairs.corrupt)),
+        "2 2".split(),
+        "3 3".split(),
+        verbatim=True,
+    )
+    found, expected = (lens.graph().patch_paths(p, "logits") for p in (pairs, spelled))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert abs(found - found.baseline).max() > 1e-3
+
+
+def test_half_precision(kind):
+    model = tiny.model("llama", kind)
+    expected = lb.attach(model, progress=False).graph().attribute(PAIRS).fillna(0)
+    graph = lb.attach(model.to(torch.bfloat16), progress=False).graph()
+    assert (
+        np.corrcoef(graph.attribute(PAIRS).fillna(0).values.flat, expected.values.flat)[0, 1] > 0.95
+    )
+    assert abs(graph.direct_effects(PAIRS.clean, PAIRS.answer, PAIRS.foil).rest).max() < 1
+
+
+@pytest.mark.skipif(not tiny.HAS_HOOKED, reason="needs HookedTransformer")
+def test_a_model_with_no_mlps_and_no_norms():
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+
+    sizes = {
+        "n_layers": 2,
+        "d_model": 16,
+        "d_head": 4,
+        "n_ctx": 16,
+        "d_vocab": 9,
+        "init_mode": "kaiming_normal",
+    }
+    config = HookedTransformerConfig(**sizes, attn_only=True, normalization_type=None, seed=0)
+    lens, pairs = lb.attach(HookedTransformer(config)), lb.Pairs([[0, 1, 2]], [[0, 3, 2]], [4], [5])
+    graph, [[clean], [corrupt]] = (
+        lens.graph(),
+        (scores(lens, p, pairs) for p in (pairs.clean, pairs.corrupt)),
+    )
+    assert graph.edges.shape == (9, 25)
+    assert graph.attribute(pairs, steps=20).loc["embed"].sum() == pytest.approx(
+        clean - corrupt, rel=0.05
+    )
+    assert graph.direct_effects(pairs.clean, 4, 5).sum() == pytest.approx(clean, abs=1e-4)
+
+
 @pytest.mark.parametrize("settings", [{"shortcuts": False}, {"batch_size": 1}])
 def test_batching_and_shortcuts_change_nothing(lens, settings):
     subspace = lb.Subspace(torch.randn(tiny.WIDTH, 2), lb.Site("resid_mid", 1))
@@ -265,6 +323,7 @@ def test_batching_and_shortcuts_change_nothing(lens, settings):
         yield from (edges, graph.score(PAIRS, [edges.sum("position") > 0]))
         yield from lens.trace(subspace, PAIRS, lb.Last()).values()
         yield graph.direct_effects(PAIRS.clean, PAIRS.answer, PAIRS.foil)
+        yield graph.tune(PAIRS, edges.sum("position"), [30], goal="raise")
         yield lens.sweep(PAIRS, edit="mean", screen=3)
 
     other = lb.attach(lens.model, progress=False, **settings)

@@ -200,6 +200,15 @@ def test_each_study_tells_wiring_from_noise(study, params, claims, tmp_path):
     assert lb.load(planted.save(tmp_path / "run")).metrics == planted.metrics
 
 
+def test_the_trace_finds_that_only_the_logits_read_a_planted_subspace():
+    planted, blank = (
+        toy(name).run("fars.trace", data=ROWS, rank=PLANTED) for name in ("wired", "random")
+    )
+    gains = [r.arrays["reads"].loc[:, :, "logits"].mean("example") for r in (planted, blank)]
+    assert gains[0][0] > 5 * max(abs(gains[0][1:]).max(), abs(gains[1][0]))
+    assert "supported" not in (verdicts(planted)[2], verdicts(blank)[2])
+
+
 @pytest.mark.parametrize("study", ["fars.patch", "fars.ablate", "fars.unseen", "fars.gap"])
 def test_unbalanced_data(study):
     kept = [row for n, row in enumerate(ROWS) if n % 11]

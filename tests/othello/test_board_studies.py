@@ -213,3 +213,9 @@ def test_bad_requests(lens):
     }.items():
         with pytest.raises(lb.LensError, match=message):
             random_lens().run(study, **params)
+
+
+def test_the_colours_are_traced_in_our_model_and_not_in_a_random_one():
+    sizes = QUICK | {"n_train": 200, "n_validation": 40, "n_test": 80, "draws": 2}
+    assert verdicts(bundled().run("othello.trace", layer=3, **sizes))[:2] == ["supported"] * 2
+    assert verdicts(random_lens(96).run("othello.trace", layer=0, **sizes))[2] == "not supported"

@@ -9,7 +9,7 @@ import pandas as pd
 import lens_binding as lb
 from lens_arithmetic.bundles import Bundle
 from lens_arithmetic.grading import graded, is_right, parse, rates, says_answer
-from lens_arithmetic.route import Route, draw_reading, native_answers
+from lens_arithmetic.route import draw_reading, native_answers
 from lens_arithmetic.studies.base import RouteStudy
 
 BUNDLED, DRAWN = 16, 8
@@ -30,7 +30,7 @@ class Arithmetic(RouteStudy):
 
     def run(self, lens: lb.Lens) -> lb.Result:
         training, validation = self.fitting_requests(lens)
-        route = Route.fit(lens, training, validation, self.layers(lens), self.epochs, self.seed)
+        route = self.fit(lens, (training, validation), self.layers(lens))
         manifest = self.manifest(route, training, validation)
 
         texts = [request.text for request in self.test_requests]

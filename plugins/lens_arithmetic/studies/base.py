@@ -13,7 +13,7 @@ from lens_arithmetic.reading import covering_numbers
 from lens_arithmetic.requests import TEMPLATES, Request, generate, templates_digest
 from lens_arithmetic.route import Route
 
-POSITIVE_SHARE = 0.45
+POSITIVE_SHARE = 0.35  # the requests with unfit operands teach the gate its operations too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,22 +21,30 @@ class RouteStudy(lb.Study):
     data: lb.Data = None
     """Your own requests to test on: a table with the columns prompt, op, a and b. The route is
     still fitted to generated ones."""
-    n_train: int = 4000
-    n_validation: int = 600
+    n_train: int = 3000
+    n_validation: int = 400
     """Negatives of other templates, which set the threshold."""
-    positives: int = 400
-    negatives: int = 600
+    positives: int = 300
+    negatives: int = 500
     """How many of each to test on, from the locked templates."""
     depths: tuple[float, ...] = (0.33, 0.67)
     """The layers that are read, as shares of the model's depth. Chunks are read in the last."""
     epochs: int = 8
+    networks: int = 1
+    """How many are fitted and averaged."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "full": {"n_train": 12_000, "n_validation": 3000, "positives": 1600, "negatives": 3200}
+        "full": {
+            "n_train": 16_000,
+            "networks": 3,
+            "n_validation": 3000,
+            "positives": 1600,
+            "negatives": 3200,
+        }
     }
 
     def check(self) -> None:
-        self.require(n_train=20, n_validation=1, positives=4, negatives=1, epochs=1)
+        self.require(n_train=20, n_validation=1, positives=4, negatives=1, epochs=1, networks=1)
         if not self.depths or not all(0 < depth <= 1 for depth in self.depths):
             raise lb.LensError(f"depths is {self.depths}. Give shares above 0 and up to 1.")
         if templates_digest("test") != (TEMPLATES / "test.sha256").read_text().strip():
@@ -60,6 +68,12 @@ class RouteStudy(lb.Study):
         sizes = positives, self.n_train - positives
         training = generate("training", *sizes, self.seed, covering_numbers(lens))
         return training, generate("validation", 0, self.n_validation, self.seed)
+
+    def fit(
+        self, lens: lb.Lens, requests: Sequence[Sequence[Request]], layers: Sequence[int]
+    ) -> Route:
+        training, validation = requests
+        return Route.fit(lens, training, validation, layers, self.epochs, self.seed, self.networks)
 
     def manifest(self, route: Route, *fitted_to: Sequence[Request]) -> dict[str, Any]:
         """All that is fixed before a test request is run."""

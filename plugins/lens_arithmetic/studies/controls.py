@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 import lens_binding as lb
-from lens_arithmetic.calculator import Call
-from lens_arithmetic.decoder import Decision, Number
+from lens_arithmetic.attention import operand_choice
 from lens_arithmetic.grading import is_right, parse
 from lens_arithmetic.interchange import interchange
 from lens_arithmetic.reading import framed, sites
 from lens_arithmetic.requests import Request, generate
-from lens_arithmetic.route import Route
 from lens_arithmetic.studies.base import RouteStudy
 
 ROUTE, EMBEDDINGS, UNTRAINED = "the route", "embeddings", "untrained model"
@@ -41,19 +39,16 @@ class Controls(RouteStudy):
             generate("test", 4 * self.pairs, 0, self.seed),
         )
 
-        def fit(at: Sequence[int]) -> Route:
-            return Route.fit(lens, *fitting, at, self.epochs, self.seed)
-
-        route = fit(layers)
+        route = self.fit(lens, fitting, layers)
         manifest = self.manifest(route, *fitting)
         decisions = {
             ROUTE: route.decide(lens, texts),
-            EMBEDDINGS: fit([lb.EMBEDDING]).decide(lens, texts),
+            EMBEDDINGS: self.fit(lens, fitting, [lb.EMBEDDING]).decide(lens, texts),
         }
         digits = {ROUTE: self._from_suffix(lens, fitting[0], probes, layers[-1])}
         digits[EMBEDDINGS] = self._from_suffix(lens, fitting[0], probes, lb.EMBEDDING)
         with lens.untrained(self.seed):
-            decisions[UNTRAINED] = fit(layers).decide(lens, texts)
+            decisions[UNTRAINED] = self.fit(lens, fitting, layers).decide(lens, texts)
             digits[UNTRAINED] = self._from_suffix(lens, fitting[0], probes, layers[-1])
         calls = {name: [d.call for d in found] for name, found in decisions.items()}
         calls["text parser"] = list(map(parse, texts))
@@ -107,7 +102,7 @@ class Controls(RouteStudy):
                 "Digits read from the suffix": pd.DataFrame(
                     {n: np.nanmean(v, 0) for n, v in digits.items()}, DIGIT_NAMES
                 ),
-                "Choosing the operands": _operand_choice(lens, tested, decisions[ROUTE])
+                "Choosing the operands": operand_choice(lens, route, fitting[0], probes)
                 .mean()
                 .to_frame("right"),
                 "Interchange": by_op.mean().assign(pairs=by_op.size()),
@@ -129,27 +124,3 @@ class Controls(RouteStudy):
         x, expected = read(tested)
         written = (expected.view(-1, 2, 4).cumsum(2) > 0) | (torch.arange(4) == 3)
         return np.where(written.flatten(1), probe.predict(x) == expected, np.nan)
-
-
-def _operand_choice(
-    lens: lb.Lens, requests: Sequence[Request], decisions: Sequence[Decision]
-) -> pd.DataFrame:
-    """Whether each way picks the right two numbers, whatever the gate says."""
-    asked = [(r, d) for r, d in zip(requests, decisions, strict=True) if r.call and d.guess]
-    rows: list[list[bool]] = []
-    if asked:
-        count = lens.shape.n_layers
-        late = [lb.Site("pattern", layer) for layer in range(2 * count // 3, count)]
-        patterns = lens.capture(framed(lens, [r.text for r, _ in asked]), late, lb.Last())
-        for (request, found), weights in zip(
-            asked, torch.stack(patterns).mean((0, 2)), strict=True
-        ):
-            shares = [float(weights[1:][number.tokens].sum()) for number in found.numbers]
-            attended = [found.numbers[index] for index in sorted(np.argsort(shares)[-2:])]
-            rows.append([_picks(request, pair) for pair in (found.operands, attended)])
-    return pd.DataFrame(rows, columns=["the localiser", "the two most attended"], dtype=float)
-
-
-def _picks(request: Request, pair: Sequence[Number]) -> bool:
-    call = request.call
-    return call is not None and is_right(request, Call(call.op, *(number.value for number in pair)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import plotly.graph_objects as go
@@ -21,6 +22,8 @@ PATCHED_LAYERS = 4
 @dataclass(frozen=True, kw_only=True)
 class HelixStudy(lb.Study):
     periods: tuple[int, ...] = (2, 5, 10, 100)
+
+    default_model: ClassVar[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"  # GPT-2 cannot add
 
     def check(self) -> None:
         if not 0 < len(self.periods) <= 20 or min(self.periods) < 2:

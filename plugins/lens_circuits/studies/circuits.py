@@ -1,6 +1,6 @@
 """The `circuits` study."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import lens_binding as lb
@@ -23,11 +23,12 @@ class Circuits(PairStudy):
     """How many heads to confirm."""
     draws: int = 10
     """How many random sets of heads each control averages."""
+    _: KW_ONLY
     screen: int | None = None
     """Estimate every head's effect from one gradient, and patch only so many of the largest."""
 
     def check(self) -> None:
-        self.require(top=1, draws=1)
+        self.require(top=1, draws=1, **({} if self.screen is None else {"screen": self.top}))
         super().check()
 
     def run(self, lens: lb.Lens) -> lb.Result:
@@ -38,7 +39,8 @@ class Circuits(PairStudy):
         sweep = lens.sweep(discovery, over="head", screen=self.screen)
         effect = (sweep - sweep.baseline).mean("example", skipna=False)
         clean = lens.score(discovery.clean, discovery.answer, discovery.foil)
-        selection = Selection.from_effects(effect, self.top, self.draws, self.seed)
+        measured = effect if self.screen is None else effect.where(effect.exact, 0)
+        selection = Selection.from_effects(measured, self.top, self.draws, self.seed)
         confirmation = Confirmation.measure(lens, selection, discovery, held_out)
         claims = lb.judge(confirmation.evidence(float((clean - sweep.baseline).mean())), self.seed)
 

@@ -38,7 +38,7 @@ class Detect(lb.Study):
                 controls["with nothing repeated"] = unrepeated.loc[kind].values[cells].mean(1)
             evidence.append(
                 lb.Evidence(
-                    statement=f"{', '.join(map(lb.head_name, top))} are {kind} heads.",
+                    statement=f"On average, the top {kind} heads look where such a head would.",
                     rung="decodable",
                     measure="attention to that token",
                     values=held_out.loc[kind].values[cells].mean(1),

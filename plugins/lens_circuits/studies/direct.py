@@ -36,7 +36,7 @@ class Direct(PairStudy):
         effect = found.mean("example")
         top = list(effect.to_series().drop("embed").nlargest(min(self.top, len(effect) // 2)).index)
         evidence = lb.Evidence(
-            statement=f"The top {len(top)} write the answer straight into the logits.",
+            statement="Together, the top writers put the answer straight into the logits.",
             rung="decodable",
             measure="their direct part in the logit difference",
             values=clean.sel(sender=top).sum("sender"),
@@ -52,9 +52,9 @@ class Direct(PairStudy):
         return lb.Result(
             title="Direct logit attribution",
             summary=f"The top writers are {', '.join(top)}. The parts and the rest sum to the "
-            "logit difference. The rest is the biases and, for sets of answers or capped logits, "
-            "curvature.",
-            claims=lb.judge([evidence], self.seed),
+            "logit difference. The rest is the biases, and the curvature that comes with capped "
+            "logits, sets of answers or answers of several tokens.",
+            claims=lb.judge([lb.task_evidence(lens, held_out), evidence], self.seed),
             metrics={
                 "clean_logit_diff": clean.total.mean(),
                 "sum_of_parts": clean.sum("sender").mean(),
@@ -73,8 +73,8 @@ class Direct(PairStudy):
                 lb.Figure.lines(
                     "The logit lens",
                     by_layer.mean("example"),
-                    "The answers' first tokens against the foils', read from the last token after "
-                    "each layer. Layer −1 is the embedding.",
+                    "The answer against the foil, at the token where they part, after each layer. "
+                    "Layer −1 is the embedding.",
                     label="logit difference",
                     dashed=["corrupt"],
                 ),

@@ -1,6 +1,8 @@
 """Circuits of edges, and how faithful they are."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +15,7 @@ from lens_circuits.drawing import draw_circuit
 from lens_circuits.studies.base import PairStudy
 
 TUNED, INTEGRATED, PLAIN, RANDOM = "tuned EAP-IG", "EAP-IG", "EAP", "random"
-MIB = "GPT-2", "MIB's EAP-IG, on MIB's own prompts"
+MIB = lb.Published(1.85, "GPT-2", "untuned EAP-IG on MIB's own prompts, quoted second-hand")
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,12 @@ class Edges(PairStudy):
 
     steps: int = 5
     """Of the integrated gradient."""
-    epochs: int = 2
+    epochs: int = 1
     """How often the discovery pairs tune the ranking. With 0, it is plain EAP-IG."""
     size: int = 100
     """How many edges the circuit has that is drawn, saved and knocked out."""
     threshold: float | None = None
-    """Keep the edges whose rank value reaches this, in place of so many."""
+    """In place of so many, keep the edges whose EAP-IG score is this large."""
     draws: int = 2
     """How many random rankings the control averages."""
 
@@ -41,15 +43,30 @@ class Edges(PairStudy):
     def run(self, lens: lb.Lens) -> lb.Result:
         graph, pairs = lens.graph(), self.pairs(lens)
         discovery, held_out = self.halves(pairs)
-        scores = {PLAIN: graph.attribute(discovery, steps=1)}
+        lens.check(replace(pairs, align="exact"))
+        task = lb.task_evidence(lens, discovery)
+        if (task.values - task.controls["corrupt prompts"]).mean() < task.min_margin:
+            raise lb.LensError(
+                "Clean prompts favour the answer no more than corrupt ones do, so there is no "
+                "circuit to find. Check that the answer is the clean prompt's, or try a larger "
+                "model."
+            )
+        # Circuits run on the clean prompts, so EAP does best with its gradient taken there.
+        scores = {PLAIN: -graph.attribute(discovery.flipped(), steps=1)}
         scores[INTEGRATED] = graph.attribute(discovery, steps=self.steps)
         signed, unsigned = dict(scores), {name: abs(values) for name, values in scores.items()}
         ours = TUNED if self.epochs else INTEGRATED
-        for rankings, goal in [(signed, "raise"), (unsigned, "match")] if self.epochs else ():
-            start, sizes = rankings[INTEGRATED], faithfulness.sizes(graph)
-            rankings[TUNED] = graph.tune(
-                discovery, start, sizes, goal=goal, epochs=self.epochs, seed=self.seed
+        if self.epochs:
+            tune = partial(
+                graph.tune,
+                discovery,
+                sizes=faithfulness.sizes(graph),
+                epochs=self.epochs,
+                seed=self.seed,
             )
+            signed[TUNED] = tune(scores[INTEGRATED], goal="raise")
+            # An edge that cancels out along the path may still matter at its clean end.
+            unsigned[TUNED] = tune(unsigned[INTEGRATED] + unsigned[PLAIN], goal="match")
 
         draws = np.random.default_rng(self.seed).random((self.draws, *graph.edges.shape))
         by_chance = faithfulness.curves(graph, held_out, {str(n): d for n, d in enumerate(draws)})
@@ -65,24 +82,40 @@ class Edges(PairStudy):
             }
         )
 
-        size = self.size if self.threshold is None else None
-        circuit = Circuit.choose(
-            lens, scores[INTEGRATED], size=size, threshold=self.threshold, ranking=unsigned[ours]
-        )
-        lost = circuit.knock_out(lens, held_out)
-        roles = self.roles(lens)
+        chosen: dict[str, Any] = {"size": self.size, "ranking": unsigned[ours]}
+        if self.threshold is not None:
+            chosen = {"threshold": self.threshold}
+        circuit = Circuit.choose(lens, scores[INTEGRATED], **chosen)
+        lost, roles = circuit.knock_out(lens, held_out), self.roles(lens)
+        others = [circuit.random(graph, self.seed + draw) for draw in range(self.draws)]
+        evidence = [
+            lb.task_evidence(lens, held_out),
+            *_evidence(raised, matched, ours, held_out, bool(roles) and self.task == "ioi"),
+            lb.Evidence(
+                statement=f"The circuit of {len(circuit)} edges does more of the task than random "
+                "ones.",
+                rung="causal",
+                measure="faithfulness",
+                values=lost.whole,
+                controls={
+                    "random circuits": np.mean([c.faithfulness(lens, held_out) for c in others], 0)
+                },
+                units=held_out.units(),
+                min_margin=0.5,
+            ),
+        ]
         return lb.Result(
             title="A circuit of edges",
             summary=f"{int(graph.edges.sum()):,} edges, ranked on {len(discovery)} pairs and "
             f"tested on {len(held_out)} others. A CPR above 1 means that cutting edges drives the "
             "answer harder than the model does; CMD says how closely circuits behave like the "
             "model. " + "These are our prompts, and not MIB's." * (self.data is None),
-            claims=lb.judge(
-                _evidence(raised, matched, ours, held_out, self._is_like_mib(roles)), self.seed
-            ),
+            claims=lb.judge(evidence, self.seed),
             metrics={
                 "cpr": areas.CPR[ours],
                 "cmd": areas.CMD[ours],
+                "eap_ig_cpr": areas.CPR[INTEGRATED],
+                "eap_ig_cmd": areas.CMD[INTEGRATED],
                 "eap_cpr": areas.CPR[PLAIN],
                 "eap_cmd": areas.CMD[PLAIN],
                 "random_cpr": areas.CPR[RANDOM],
@@ -91,6 +124,8 @@ class Edges(PairStudy):
             },
             arrays={
                 "scores": scores[INTEGRATED],
+                "cpr_ranking": signed[ours],
+                "cmd_ranking": unsigned[ours],
                 "signed": raised,
                 "unsigned": matched,
                 "knock_out": lost,
@@ -113,9 +148,6 @@ class Edges(PairStudy):
             objects={"circuit": circuit},
             provenance={"data_sha256": pairs.digest()},
         )
-
-    def _is_like_mib(self, roles: dict[str, str]) -> bool:
-        return bool(roles) and self.task == "ioi"
 
 
 def _evidence(
@@ -142,7 +174,7 @@ def _evidence(
         "Its circuits keep more of the answer than EAP's and random ones.", "CPR", areas, 0.1
     )
     return [
-        replace(driven, published=lb.Published(1.85, *MIB)) if like_mib else driven,
+        replace(driven, published=MIB) if like_mib else driven,
         claim(
             "They stay nearer to the model, pair by pair.",
             "1 − CMD, taken for each pair",

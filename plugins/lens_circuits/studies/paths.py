@@ -61,7 +61,8 @@ class Paths(PairStudy):
             gains = (found - found.baseline).isel(receiver=0)
             evidence.append(
                 lb.Evidence(
-                    statement=f"{', '.join(stage.leaders)} act through {stage.name}.",
+                    statement=f"The answer comes into {stage.name} from "
+                    f"{' + '.join(stage.leaders)}.",
                     rung="causal",
                     measure="logit difference gained, summed over the senders",
                     values=gains.sel(sender=stage.leaders).sum("sender"),
@@ -81,7 +82,7 @@ class Paths(PairStudy):
             title="Paths into the answer",
             summary="Each step patches every earlier head and MLP into the last step's leaders, "
             "and follows whichever of their inputs matters most.",
-            claims=lb.judge(evidence, self.seed),
+            claims=lb.judge([lb.task_evidence(lens, held_out), *evidence], self.seed),
             metrics={f"step_{n}_effect": e.values.mean() for n, e in enumerate(evidence, 1)},
             arrays={f"step_{n}": stage.effect for n, stage in enumerate(stages, 1)},
             tables=tables | {"What was scored": views.scored_tokens(lens, pairs)},

@@ -26,8 +26,9 @@ class Trace(OneLayerStudy):
         super().check()
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        _, layer, probe = self.probe_layer(lens)
-        directions = square_directions(probe)
+        before_the_last = range(max(1, lens.shape.n_layers - 1))  # which no head could read
+        _, probes = self.probe_layers(lens, before_the_last if self.layer is None else [self.layer])
+        layer, directions = probes.layer, square_directions(probes.best)
         colours = directions[..., NEXT] - directions[..., OTHER]
         return lb.confirm_trace(
             lens,
