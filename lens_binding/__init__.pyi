@@ -1,5 +1,7 @@
 from .corpus import ordinary_text as ordinary_text
 from .corpus import read_corpus as read_corpus
+from .detectors import detect_heads as detect_heads
+from .detectors import repeating_tokens as repeating_tokens
 from .errors import LensError as LensError
 from .errors import unknown as unknown
 from .evidence.claims import Claim as Claim
@@ -65,6 +67,7 @@ from .recipes.site import residual as residual
 from .recipes.subspace import Amplify as Amplify
 from .recipes.subspace import Subspace as Subspace
 from .recipes.subspace import Swap as Swap
+from .recipes.weight_edits import WeightEdit as WeightEdit
 from .registry import register as register
 from .registry import studies as studies
 from .results.figures import Figure as Figure

@@ -26,7 +26,7 @@ from lens_binding.graph import Graph
 from lens_binding.model import text
 from lens_binding.model.adapter import Shape
 from lens_binding.model.loading import adapt, load
-from lens_binding.model.weights import untrained
+from lens_binding.model.weights import Weights, untrained
 from lens_binding.recipes.positions import At, Each, Every, Positions
 from lens_binding.recipes.recipe import Recipe, Recipes, as_list
 from lens_binding.recipes.site import Site
@@ -85,6 +85,10 @@ class Lens:
     @property
     def device(self) -> str:
         return str(adapt(self.model).device)
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(adapt(self.model))
 
     def __repr__(self) -> str:
         return f"Lens({self.name!r}, {self.shape})"

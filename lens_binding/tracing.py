@@ -16,7 +16,7 @@ from lens_binding.recipes.subspace import Subspace
 from lens_binding.results.result import Result
 from lens_binding.stimuli.pairs import Pairs
 
-FITTED, RANDOM = "fitted", "random subspaces"
+FITTED = "fitted"
 SMALLEST_SHARE, SMALLEST_GAIN = 0.05, 0.1
 
 
@@ -59,7 +59,7 @@ def confirm_trace(
             rung="decodable",
             measure="the top writers' share in its change",
             values=written[FITTED],
-            controls={RANDOM: written[RANDOM]},
+            controls=_controls(written),
             units=held_out.units(),
             min_margin=SMALLEST_SHARE,
         ),
@@ -68,7 +68,7 @@ def confirm_trace(
             rung="causal",
             measure="logit difference gained, summed over the inputs",
             values=read[FITTED],
-            controls={RANDOM: read[RANDOM], "no swap": np.zeros(len(held_out))},
+            controls=_controls(read) | {"no swap": np.zeros(len(held_out))},
             units=held_out.units(),
             min_margin=SMALLEST_GAIN,
         ),
@@ -131,8 +131,12 @@ def _leaders(values: xr.DataArray, top: int) -> dict[str, list[str]]:
 
 
 def _totals(values: xr.DataArray, chosen: Mapping[str, list[str]]) -> dict[str, np.ndarray]:
-    sums = {label: values.loc[:, label, names].values.sum(1) for label, names in chosen.items()}
-    return {FITTED: sums.pop(FITTED), RANDOM: np.mean(list(sums.values()), 0)}
+    return {label: values.loc[:, label, names].values.sum(1) for label, names in chosen.items()}
+
+
+def _controls(totals: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Each random subspace apart. They vary, and half of them would beat their own mean."""
+    return {label: values for label, values in totals.items() if label != FITTED}
 
 
 def _table(values: xr.DataArray) -> pd.DataFrame:

@@ -107,6 +107,10 @@ class Adapter(ABC):
     def head_weights(self, layer: int, letter: str) -> tuple[Tensor, Tensor | None]:
         """Attention's q, k, v or o matrix as (head, input, output), and the bias of o."""
 
+    @abstractmethod
+    def mlp_output_weights(self, layer: int) -> Float[Tensor, "d_mlp d_model"]:
+        """Each neuron's value vector."""
+
     def norm(self, layer: int | None, name: str) -> nn.Module | None:
         """A block's norm, or the model's own, if there is one of that name."""
         found = getattr(self.model if layer is None else self.blocks[layer], name, None)

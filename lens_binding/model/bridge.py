@@ -66,16 +66,14 @@ class BridgeAdapter(Adapter):
         }
 
     def head_weights(self, layer: int, letter: str) -> tuple[Tensor, Tensor | None]:
-        if not (found := self.projections(layer, letter)):
-            raise LensError(f"Layer {layer} has no plain matrix for {letter}, so it has no edges.")
-        module: Any = found[0]
-        matrix, size = (
-            module.weight.T if isinstance(module, nn.Linear) else module.weight,
-            self.shape.d_head,
-        )
+        module: Any = getattr(self.blocks[layer].attn, letter, None)
+        matrix, size = _matrix(module, f"Layer {layer}'s {letter}"), self.shape.d_head
         if letter == "o":
-            return matrix.unflatten(0, (-1, size)), module.bias
+            return matrix.unflatten(0, (-1, size)), module.original_component.bias
         return matrix.unflatten(1, (-1, size)).transpose(0, 1), None
+
+    def mlp_output_weights(self, layer: int) -> Float[Tensor, "d_mlp d_model"]:
+        return _matrix(getattr(self.blocks[layer].mlp, "out", None), f"Layer {layer}'s MLP output")
 
     def projections(self, layer: int, letters: str) -> list[nn.Module]:
         attention = getattr(self.blocks[layer], "attn", None)
@@ -85,6 +83,15 @@ class BridgeAdapter(Adapter):
 
     def _roots(self) -> list[nn.Module]:
         return [self.model, self.model.original_model]
+
+
+def _matrix(bridged: Any, name: str) -> Float[Tensor, "input output"]:
+    module = getattr(bridged, "original_component", None)
+    if not isinstance(module, nn.Linear | Conv1D) or not module.weight.is_floating_point():
+        raise LensError(
+            f"{name} is not one plain matrix. Use a model that is dense and unquantised."
+        )
+    return module.weight.T if isinstance(module, nn.Linear) else module.weight
 
 
 @cache

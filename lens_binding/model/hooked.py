@@ -7,6 +7,7 @@ from torch import Tensor
 from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
 from transformer_lens.utilities.activation_functions import apply_softcap, gelu_new
 
+from lens_binding.errors import LensError
 from lens_binding.model.adapter import Adapter, PaddingMask, Tokens
 from lens_binding.model.prefix import KeyValues
 
@@ -44,6 +45,11 @@ class HookedAdapter(Adapter):
         return getattr(
             attention, f"_{name}" if shared else name
         ), attention.b_O if letter == "o" else None
+
+    def mlp_output_weights(self, layer: int) -> Float[Tensor, "d_mlp d_model"]:
+        if not hasattr(mlp := self.blocks[layer].mlp, "W_out"):
+            raise LensError(f"Layer {layer}'s MLP has no one output matrix. Name its parameters.")
+        return mlp.W_out
 
     def describe(self) -> dict[str, Any]:
         cfg = self.model.cfg

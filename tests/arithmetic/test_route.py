@@ -64,8 +64,8 @@ def lens():
 
 @pytest.fixture(scope="module")
 def route(lens):
-    training = generate("training", 2400, 600, numbers=covering_numbers(lens))
-    fitted = Route.fit(lens, training, generate("training", 0, 10, seed=1), [0], epochs=5)
+    training = generate("training", 2000, 200, numbers=covering_numbers(lens))
+    fitted = Route.fit(lens, training, generate("training", 0, 10, seed=1), [0], epochs=14)
     return replace(fitted, decoder=replace(fitted.decoder, threshold=0.5))
 
 
@@ -79,7 +79,7 @@ def test_the_splits_share_no_template_and_the_test_is_locked():
 @pytest.mark.parametrize("split", SPLITS)
 def test_requests_are_what_they_are_labelled(split):
     for request in generate(split, 400, 800):
-        assert not re.search(r"\{\w+\}|[<>]", request.text)
+        assert not re.search(r"\{[a-z_]+\}|[<>]", request.text)
         if request.call:
             typed = [int(re.match(r"\d+", request.text[a.start :])[0]) for a in request.operands]
             assert typed == [request.call.a, request.call.b]

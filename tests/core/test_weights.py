@@ -28,3 +28,45 @@ def test_unembedding_the_last_layer_gives_the_logits(each_lens):
     residuals = each_lens.capture(PROMPT, lb.Site("resid_post", tiny.LAYERS - 1))
     expected = each_lens.model(torch.tensor(PROMPT))[0]
     torch.testing.assert_close(each_lens.unembed(residuals), expected, atol=1e-4, rtol=0)
+
+
+def test_an_edit_holds_inside_its_block_and_then_is_gone(architecture, kind, tmp_path):
+    lens = lb.attach(tiny.model(architecture, kind), progress=False)
+    left, right = torch.randn(lens.shape.d_mlp, 2), torch.randn(2, tiny.WIDTH) / 10
+    keys = torch.randn(lens.shape.n_kv_heads, tiny.WIDTH, 8) / 10
+    one, other = (
+        lb.WeightEdit([change], lens.name)
+        for change in [(("mlp_out", 1), left, right), (("k", 0), keys)]
+    )
+    (2 * one - other).save(tmp_path / "edit")
+    before = {name: lens.weights[name] for name in lens.weights}
+    sites = [lb.Site("k", 0), lb.Site("resid_post", 2)]
+    old_keys, old = lens.capture("Then Tom left", sites)
+
+    with (
+        pytest.raises(KeyboardInterrupt),
+        lens.weights.edited(lb.WeightEdit.load(tmp_path / "edit")),
+    ):
+        new_keys, new = lens.capture("Then Tom left", sites)
+        changed = lens.weights["mlp_out", 1]
+        raise KeyboardInterrupt
+    assert all(torch.equal(lens.weights[name], values) for name, values in before.items())
+    torch.testing.assert_close(changed, lens.weights["mlp_out", 1] + 2 * left @ right)
+    assert not torch.allclose(old, new) and not torch.allclose(old_keys, new_keys)
+
+    lens.weights.edit_permanently(2 * one - other)
+    torch.testing.assert_close(lens.capture("Then Tom left", sites)[1], new)
+
+
+def test_a_bad_edit_changes_nothing():
+    lens, good = lb.attach(tiny.model(), progress=False), (("o", 0), torch.ones(4, 8, 32))
+    before = lens.weights["o", 0]
+    for edit, message in [
+        (lb.WeightEdit([good, ("embed", torch.ones(3))]), "has the shape"),
+        (lb.WeightEdit([good, ("nowhere", torch.ones(3))]), "Unknown name"),
+        (lb.WeightEdit([good, (("k", 7), torch.ones(3))]), "layer 7"),
+        (lb.WeightEdit([good], "another"), "made for another"),
+    ]:
+        with pytest.raises(lb.LensError, match=message):
+            lens.weights.edit_permanently(edit)
+    assert torch.equal(lens.weights["o", 0], before)

@@ -17,7 +17,7 @@ class Trace(HelixStudy):
     """By default the middle one."""
     top: int = 5
     draws: int = 3
-    """How many random subspaces the controls average."""
+    """How many random subspaces it must beat."""
 
     def check(self) -> None:
         self.require(top=1, draws=1)

@@ -23,7 +23,7 @@ class Trace(QuizStudy):
     n_test: int = 24
     top: int = 5
     draws: int = 2
-    """How many random subspaces the controls average."""
+    """How many random subspaces it must beat."""
 
     default_model: ClassVar[str] = ABLE_MODEL
 

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 import lens_binding as lb
-from lens_circuits.detectors import KINDS, detect_heads
 
 SMALLEST_MARGIN = 0.1  # of a head's attention
 
@@ -26,11 +25,11 @@ class Detect(lb.Study):
         self.require(n=1, length=3, top=1)
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        scores = detect_heads(lens, 2 * self.n, self.length, self.seed)
+        scores = lb.detect_heads(lens, 2 * self.n, self.length, self.seed)
         found, held_out = scores[:, : self.n].mean("example"), scores[:, self.n :]
-        unrepeated = detect_heads(lens, self.n, self.length, self.seed + 1, repeated=False)
+        unrepeated = lb.detect_heads(lens, self.n, self.length, self.seed + 1, repeated=False)
         evidence, rows, figures = [], [], []
-        for kind in KINDS:
+        for kind in scores.kind.values.tolist():
             top = list(found.loc[kind].to_series().nlargest(self.top).index)
             cells = (slice(None), *np.transpose(top))
             controls = {"the average head": held_out.loc[kind].mean(["layer", "head"]).values}
@@ -59,7 +58,7 @@ class Detect(lb.Study):
             summary="On random tokens that repeat. A pattern says where a head looks, and not that "
             "the model uses it: `circuits --task induction` tests that.",
             claims=lb.judge(evidence, self.seed),
-            metrics={f"{kind.replace(' ', '_')}_score": best[kind] for kind in KINDS},
+            metrics={f"{kind.replace(' ', '_')}_score": score for kind, score in best.items()},
             arrays={"scores": scores},
             tables={"Top heads": table},
             figures=figures,

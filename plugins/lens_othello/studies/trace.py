@@ -19,7 +19,7 @@ class Trace(OneLayerStudy):
 
     top: int = 5
     draws: int = 5
-    """How many random subspaces the controls average."""
+    """How many random subspaces it must beat."""
 
     def check(self) -> None:
         self.require(top=1, draws=1)

@@ -1,0 +1,1 @@
+"""One study a file, and the three ways of steering in one."""
