@@ -1,8 +1,8 @@
 """Reading a model's weights, changing them for a while, and putting them back bit for bit."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -27,35 +27,46 @@ class Weights:
         self._adapter, self._parameters = adapter, adapter.parameters()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._parameters)
+        """Without those that are views of a larger one, as a bridge's q, k and v may be."""
+        spans = [(p.data_ptr(), p.nbytes) for p in self._parameters.values()]
+        for name, (start, size) in zip(self._parameters, spans, strict=True):
+            if not any(size < other and 0 <= start - at < other for at, other in spans):
+                yield name
 
     def __getitem__(self, name: Any) -> Tensor:
         """A copy, in float32 on the CPU."""
         return self._view(name).to("cpu", torch.float32, copy=True)
 
+    def gain(self, norm: Literal["ln1", "ln1_post", "ln2_post"], layer: int) -> Tensor:
+        """What the norm before attention, after it or after the MLP multiplies each axis by."""
+        adapter = self._adapter
+        adapter.check(Site("resid_pre", layer))
+        if (module := adapter.norm(layer, norm)) is None:
+            return torch.ones(adapter.shape.d_model)
+        signs = (-1.0) ** torch.arange(adapter.shape.d_model)  # which no norm changes
+        probes = torch.stack([0 * signs, signs])[None].to(adapter.device, adapter.dtype)
+        return module(probes)[0].detach().float().diff(dim=0)[0].cpu() / signs
+
     @contextmanager
     def edited(self, edit: WeightEdit) -> Iterator[None]:
         """The edit holds inside the `with` block. Then the weights are restored, bit for bit."""
-        with restoring(map(self._view, edit.names())) as originals:
-            self._write(edit, originals)
+        with restoring(map(self._view, edit.names())):
+            self.edit_permanently(edit)
             yield
 
     def edit_permanently(self, edit: WeightEdit) -> None:
         """In memory: the model's files stay as they are."""
-        self._write(edit, [self._view(name).to("cpu", copy=True) for name in edit.names()])
-
-    def _write(self, edit: WeightEdit, originals: Sequence[Tensor]) -> None:
         if edit.model not in (None, name := self._adapter.describe()["model"]):
             raise LensError(f"This edit was made for {edit.model}, not {name}. Make it again.")
-        for name, original in zip(edit.names(), originals, strict=True):
-            if (change := edit.change(name)).shape != original.shape or not change.isfinite().all():
+        views = {name: self._view(name) for name in edit.names()}
+        for name, view in views.items():
+            if (change := edit.change(name)).shape != view.shape or not change.isfinite().all():
                 raise LensError(
                     f"The change to {name!r} has the shape {tuple(change.shape)}. Give finite "
-                    f"numbers of the shape {tuple(original.shape)}."
+                    f"numbers of the shape {tuple(view.shape)}."
                 )
-        # From the copies, since two names may share their memory.
-        for name, original in zip(edit.names(), originals, strict=True):
-            self._view(name).copy_(original.float() + edit.change(name))
+        for name, view in views.items():
+            view += edit.change(name).to(view.device)
 
     def _view(self, name: Any) -> Tensor:
         adapter = self._adapter
@@ -73,11 +84,11 @@ class Weights:
 
 
 @contextmanager
-def restoring(parameters: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+def restoring(parameters: Iterable[Tensor]) -> Iterator[None]:
     """The copies wait in main memory, since a GPU may have no room for a second model."""
     kept = [(weights, weights.detach().to("cpu", copy=True)) for weights in parameters]
     try:
-        yield [original for _, original in kept]
+        yield
     finally:
         for weights, original in kept:
             weights.detach().copy_(original)

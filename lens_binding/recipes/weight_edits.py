@@ -54,4 +54,5 @@ class WeightEdit(Saved):
     def change(self, name: Any) -> Tensor:
         """All that it adds to these weights."""
         own = (factors for changed, *factors in self.changes if changed == name)
-        return self.scale * torch.stack([functools.reduce(torch.matmul, f) for f in own]).sum(0)
+        products = (functools.reduce(torch.matmul, factors).detach().cpu() for factors in own)
+        return self.scale * functools.reduce(torch.add, products)

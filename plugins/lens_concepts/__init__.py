@@ -12,21 +12,22 @@ from lens_concepts.facts import causal_trace, key_moment, rome
 from lens_concepts.memories import key_triggers, largest_sub_updates, sub_updates, value_tokens
 from lens_concepts.scores import losses, preference
 from lens_concepts.steering import (
-    AddKeepingNorm,
     HeadProbes,
     Steering,
+    Step,
     concept_vectors,
     in_context_vector,
 )
 from lens_concepts.tables import example, read_contrasts, read_examples, read_facts
-from lens_concepts.tasks import TaskVector, ask, task_vectors
+from lens_concepts.tasks import Become, TaskVector, ask, task_vectors
 from lens_concepts.vocabulary import analogy, factors, top_token_ids, top_tokens
 
 __all__ = [
-    "AddKeepingNorm",
+    "Become",
     "Dictionary",
     "HeadProbes",
     "Steering",
+    "Step",
     "TaskVector",
     "analogy",
     "ask",

@@ -8,39 +8,43 @@ from jaxtyping import Float
 from torch import Tensor
 
 import lens_binding as lb
+from lens_concepts.editing import through_gain
 from lens_concepts.scores import predictions
 
 Basis = Float[Tensor, "d_model rank"]
 
 
 def written_by(lens: lb.Lens, head: lb.Head, rank: int) -> Basis:
-    """The top output directions of its OV matrix."""
-    return _top_of_product(_matrix(lens, "v", head), _matrix(lens, "o", head), rank)
+    """The top directions of the residual stream that its OV matrix writes."""
+    writing = _matrix(lens, "o", head) * lens.weights.gain("ln1_post", head[0])
+    return _top_of_product(_reading(lens, "v", head), writing, rank)
 
 
 def read_by(lens: lb.Lens, head: lb.Head, rank: int) -> Basis:
-    """The top key directions of its QK matrix."""
-    return _top_of_product(_matrix(lens, "q", head), _matrix(lens, "k", head).T, rank)
+    """The top directions of the residual stream that its QK matrix reads at the key."""
+    return _top_of_product(_reading(lens, "q", head), _reading(lens, "k", head).T, rank)
 
 
 def bridge(
     lens: lb.Lens, writers: Sequence[lb.Head], readers: Sequence[lb.Head], rank: int
 ) -> lb.Subspace:
-    """The directions that these heads' subspaces share most. It lies before the first reader."""
+    """The directions that these heads' subspaces share most. It lies before the readers."""
     bases = [
         *(written_by(lens, h, rank) for h in writers),
         *(read_by(lens, h, rank) for h in readers),
     ]
+    site = lb.Site("resid_pre", min(readers)[0] if readers else max(writers)[0] + 1)
     pooled = torch.linalg.svd(torch.cat(bases, 1), full_matrices=False).U[:, :rank]
-    return lb.Subspace(pooled, lb.Site("resid_pre", min(readers)[0]), lens.name)
+    return lb.Subspace(pooled, site, lens.name)
 
 
 def without_in_keys(lens: lb.Lens, subspace: lb.Subspace, layers: Iterable[int]) -> lb.WeightEdit:
     """These layers' keys no longer read the subspace."""
-    basis = subspace.basis
-    return lb.WeightEdit(
-        [(("k", n), -basis, basis.T @ lens.weights["k", n]) for n in layers], lens.name
-    )
+    changes = []
+    for layer in layers:
+        inside, outside = through_gain(subspace.basis, lens.weights.gain("ln1", layer))
+        changes.append((("k", layer), -outside, inside.T @ lens.weights["k", layer]))
+    return lb.WeightEdit(changes, lens.name)
 
 
 def only_in_keys(lens: lb.Lens, subspace: lb.Subspace, layers: Sequence[int]) -> lb.WeightEdit:
@@ -58,6 +62,10 @@ def copying_accuracy(lens: lb.Lens, sequences: np.ndarray) -> Float[np.ndarray, 
 def _matrix(lens: lb.Lens, letter: str, head: lb.Head) -> Tensor:
     weights = lens.weights[letter, head[0]]
     return weights[head[1] * len(weights) // lens.shape.n_heads]
+
+
+def _reading(lens: lb.Lens, letter: str, head: lb.Head) -> Tensor:
+    return lens.weights.gain("ln1", head[0])[:, None] * _matrix(lens, letter, head)
 
 
 def _top_of_product(left: Tensor, right: Tensor, rank: int) -> Basis:

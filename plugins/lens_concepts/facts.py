@@ -1,6 +1,6 @@
 """Rank-one model editing (Meng et al.): rewrite one fact in one MLP."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import lens_binding as lb
-from lens_concepts.scores import in_parts
+from lens_concepts.scores import streamed
 from lens_concepts.tables import Fact, read_facts
 
 CONTEXTS = ("", "The article went on. ", "I looked it up. ")
@@ -40,11 +40,11 @@ def causal_trace(lens: lb.Lens, facts: Any, *, window: int = 3, seed: int = 0) -
     return xr.DataArray(scores[:, 1:] - scores[:, :1], {"fact": prompts, "layer": layers})
 
 
-def key_moment(lens: lb.Lens, texts: Iterable[Any], layer: int) -> Float[Tensor, "d_mlp d_mlp"]:
+def key_moment(lens: lb.Lens, texts: Any, layer: int) -> Float[Tensor, "d_mlp d_mlp"]:
     """The second moment of an MLP's keys on ordinary text, without first tokens."""
     width = len(lens.weights["mlp_out", layer])
     total, count = torch.zeros(width, width), 0
-    for part in in_parts(lens.tokenise([text])[0] for text in texts):
+    for part in streamed(lens, texts):
         keys = lens.capture(
             part, lb.Site("post", layer), lb.Each([lb.At(range(1, len(p))) for p in part])
         )
@@ -62,7 +62,7 @@ def rome(
     facts, keys, shifts = read_facts(facts), [], []
     for start in range(0, len(facts), FACTS_AT_ONCE):
         some = facts[start : start + FACTS_AT_ONCE]
-        prompts, at = _in_contexts(some)
+        prompts, at = _in_contexts(lens, some)
         keys.append(
             lens.capture(prompts, lb.Site("post", layer), at).unflatten(0, (len(some), -1)).mean(1)
         )
@@ -77,14 +77,22 @@ def rome(
     ]
 
 
-def _in_contexts(facts: Sequence[Fact]) -> tuple[list[str], lb.Positions]:
-    """Each prompt after each context, and the last token of its subject."""
+def _in_contexts(lens: lb.Lens, facts: Sequence[Fact]) -> tuple[list[str], lb.Positions]:
+    rows = [(context, fact.prompt, fact.subject) for fact in facts for context in CONTEXTS]
+    return _at_subjects(lens, rows)
+
+
+def _at_subjects(
+    lens: lb.Lens, rows: Sequence[tuple[str, str, str]]
+) -> tuple[list[str], lb.Positions]:
+    """Each context and prompt, and its subject's last token: never the first, an outlier."""
     prompts, places = [], []
-    for fact in facts:
-        for context in CONTEXTS:
-            start = len(context) + fact.prompt.index(fact.subject)
-            prompts.append(context + fact.prompt)
-            places.append(lb.Span(start, start + len(fact.subject), last=True))
+    for context, prompt, subject in rows:
+        stop = prompt.index(subject) + len(subject)
+        is_first = len(lens.tokenise(context + prompt[:stop])[0]) == 1
+        context = "So: " if is_first else context
+        prompts.append(context + prompt)
+        places.append(lb.Span(len(context) + stop - 1, len(context) + stop, last=True))
     return prompts, lb.Each(places)
 
 
@@ -96,10 +104,9 @@ def _shifts(
     steps: int,
 ) -> Float[Tensor, "fact d_model"]:
     """What each subject's value must gain to bring the new answer, and leave the subject itself."""
-    prompts, at = _in_contexts(facts)
+    prompts, at = _in_contexts(lens, facts)
     answers = [lb.spaced_answer(fact.prompt, fact.new) for fact in facts for _ in CONTEXTS]
-    essences = [f"{fact.subject} is a" for fact in facts]
-    subjects = lb.Each([lb.Span(0, len(fact.subject), last=True) for fact in facts])
+    essences, subjects = _at_subjects(lens, [("", f"{f.subject} is a", f.subject) for f in facts])
     # The shift is fitted at the neurons, where a norm after the MLP acts on it as on the edit.
     writer, site = torch.linalg.pinv(lens.weights["mlp_out", layer]), lb.Site("post", layer)
     sizes, shares = values.norm(dim=1, keepdim=True), torch.zeros_like(values, requires_grad=True)

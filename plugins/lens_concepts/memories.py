@@ -1,6 +1,5 @@
 """MLPs as key-value memories (Geva et al.): what fires a neuron, and what it then writes."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -9,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 import lens_binding as lb
-from lens_concepts.scores import in_parts
+from lens_concepts.scores import streamed
 from lens_concepts.vocabulary import listed, top_tokens
 
 CONTEXT, NO_TOKEN = 10, -1
@@ -28,15 +27,20 @@ class Triggers(NamedTuple):
         )
 
 
+def value_vectors(lens: lb.Lens, layer: int) -> Float[Tensor, "neuron d_model"]:
+    """The direction in which each neuron moves the residual stream."""
+    return lens.weights["mlp_out", layer] * lens.weights.gain("ln2_post", layer)
+
+
 def value_tokens(lens: lb.Lens, layer: int, top: int = 10) -> list[list[str]]:
     """What each of a layer's neurons promotes."""
-    return top_tokens(lens, lens.weights["mlp_out", layer], top)
+    return top_tokens(lens, value_vectors(lens, layer), top)
 
 
-def key_triggers(lens: lb.Lens, texts: Iterable[Any], layer: int, top: int = 5) -> Triggers:
+def key_triggers(lens: lb.Lens, texts: Any, layer: int, top: int = 5) -> Triggers:
     """Stream the texts, keeping only each neuron's best. First and last tokens do not count."""
     best = None
-    for part in in_parts(lens.tokenise([text])[0] for text in texts):
+    for part in streamed(lens, texts):
         padded = (torch.tensor([NO_TOKEN] * (CONTEXT - 1) + [*p.ids, NO_TOKEN]) for p in part)
         windows = torch.cat([ids.unfold(0, CONTEXT + 1, 1) for ids in padded])
         inner = (windows[:, -3] != NO_TOKEN) & (windows[:, -1] != NO_TOKEN)
@@ -56,14 +60,16 @@ def key_triggers(lens: lb.Lens, texts: Iterable[Any], layer: int, top: int = 5) 
 
 
 def sub_updates(lens: lb.Lens, prompt: Any, layer: int) -> Float[Tensor, "neuron d_model"]:
-    """Each neuron's write at the last token. With the MLP's bias, they sum to its output."""
+    """Each neuron's write at the last token. With the MLP's bias, they sum to its output,
+    before any norm that follows.
+    """
     return (
         lens.capture([prompt], lb.Site("post", layer), lb.Last()).T * lens.weights["mlp_out", layer]
     )
 
 
 def largest_sub_updates(lens: lb.Lens, prompt: Any, layer: int, top: int = 8) -> pd.DataFrame:
-    updates = sub_updates(lens, prompt, layer)
+    updates = sub_updates(lens, prompt, layer) * lens.weights.gain("ln2_post", layer)
     sizes, neurons = updates.norm(dim=1).topk(min(top, len(updates)))
     promotes = map(listed, top_tokens(lens, updates[neurons], 8))
     return pd.DataFrame({"neuron": neurons, "size": sizes.double(), "promotes": promotes})

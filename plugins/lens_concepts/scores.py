@@ -1,5 +1,6 @@
 """What the tools are judged by: the model's own probabilities, and never a fitted direction."""
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,16 +23,23 @@ class Predictions(NamedTuple):
     is_top: Tensor
 
 
-def in_parts(prompts: Any) -> Iterator[list[Any]]:
-    """Token ids from any iterable, a few thousand tokens at a time."""
+def in_parts(prompts: Any, tokens: int | None = None) -> Iterator[list[Any]]:
+    """Token ids from any iterable, about so many at a time."""
     part, held = [], 0
     for prompt in prompts:
         part.append(prompt)
-        if (held := held + len(prompt)) >= TOKENS_AT_ONCE:
+        if (held := held + len(prompt)) >= (tokens or TOKENS_AT_ONCE):
             yield part
             part, held = [], 0
     if part:
         yield part
+
+
+def streamed(lens: lb.Lens, texts: Any) -> Iterator[list[lb.Prompt]]:
+    """A corpus file, or any iterable of prompts, in parts."""
+    if isinstance(texts, str | os.PathLike):
+        texts = lb.read_corpus(texts)
+    return in_parts(lens.tokenise([text], [f"passage {n}"])[0] for n, text in enumerate(texts, 1))
 
 
 def predictions(lens: lb.Lens, prompts: Any, under: Sequence[lb.Recipe] = ()) -> list[Predictions]:
@@ -75,12 +83,9 @@ def parted(contrast: Contrast) -> tuple[str, str, str]:
 
 
 def passages(lens: lb.Lens, n: int, corpus: Any, seed: int, tokens: int = 24) -> list[list[int]]:
-    """Ordinary text, of two tokens or more."""
-    found = [
-        ids
-        for ids in lb.ordinary_text(lens, n, corpus=corpus, tokens=tokens, seed=seed)
-        if len(ids) > 1
-    ]
+    """Ordinary text: distinct passages of three tokens or more."""
+    drawn = lb.ordinary_text(lens, n, corpus=corpus, tokens=tokens, seed=seed)
+    found = [list(ids) for ids in dict.fromkeys(map(tuple, drawn)) if len(ids) > 2]
     if len(found) < 2:
         raise lb.LensError("The corpus has too little text. Give a passage on each line.")
     return found

@@ -12,22 +12,29 @@ from jaxtyping import Float
 from torch import Tensor
 
 import lens_binding as lb
-from lens_concepts.scores import parted
+from lens_concepts.scores import in_parts, parted
 from lens_concepts.tables import read_contrasts
 
 Sides = Float[Tensor, "2 contrast *feature"]
 """The positive texts' activations, and the negative ones'."""
 
-PAIRS_AT_ONCE = 32
+TOKENS_HELD = 512  # at every site
 
 
 @lb.storable
 @dataclass(frozen=True, eq=False, repr=False)
-class AddKeepingNorm(lb.Edit):
-    values: Any
+class Step(lb.Edit):
+    subspace: lb.Subspace
+    length: float | int
+    keeps_norm: bool = False
 
     def apply(self, current: Tensor, values: Any) -> Tensor:
-        return F.normalize(current + values, dim=-1) * current.norm(dim=-1, keepdim=True)
+        moved = current + self.length * self.subspace.basis[:, 0].to(current)
+        return (
+            F.normalize(moved, dim=-1) * current.norm(dim=-1, keepdim=True)
+            if self.keeps_norm
+            else moved
+        )
 
 
 @lb.storable
@@ -40,10 +47,9 @@ class Steering(lb.Saved):
     keeps_norm: bool = False
 
     def recipes(self, scale: float | int = 1, at: lb.Positions | None = None) -> list[lb.Recipe]:
-        edit = AddKeepingNorm if self.keeps_norm else lb.Add
         return [
             lb.Recipe(
-                direction.site, at or lb.Every(), edit(scale * length * direction.basis[:, 0])
+                direction.site, at or lb.Every(), Step(direction, scale * length, self.keeps_norm)
             )
             for direction, length in zip(self.directions, self.lengths, strict=True)
         ]
@@ -76,15 +82,12 @@ def read_sides(
     lens: lb.Lens, contrasts: Any, sites: Sequence[lb.Site], *, last: bool = False
 ) -> list[Sides]:
     """At each site: the mean over the tokens from where two texts part, or else the last token."""
-    rows, parts = list(map(parted, read_contrasts(contrasts))), []
-    for start in range(0, len(rows), PAIRS_AT_ONCE):
-        texts = [
-            (stem, stem + end)
-            for stem, *ends in rows[start : start + PAIRS_AT_ONCE]
-            for end in ends
-        ]
-        prompts = lens.tokenise([text for _, text in texts])
-        at = lb.Each([lb.Span(len(stem), len(text), last) for stem, text in texts])
+    texts = [
+        (stem, stem + end) for stem, *ends in map(parted, read_contrasts(contrasts)) for end in ends
+    ]
+    spans, parts = (lb.Span(len(stem), len(text), last) for stem, text in texts), []
+    for prompts in in_parts(lens.tokenise([text for _, text in texts]), TOKENS_HELD):
+        at = lb.Each([next(spans) for _ in prompts])
         counts = list(map(len, lens.locate(prompts, at)))
         captured = lens.capture(prompts, sites, at)
         parts.append([torch.stack([own.mean(0) for own in x.split(counts)]) for x in captured])

@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
 import lens_binding as lb
 
 EXAMPLES = Path(__file__).parent / "examples"
@@ -74,6 +79,21 @@ def read_facts(source: Any) -> list[Fact]:
 
 def parts(rows: Sequence[Row], shares: Sequence[int], seed: int) -> list[list[Row]]:
     return [[rows[i] for i in part] for part in lb.split(range(len(rows)), shares, seed)]
+
+
+def contrast_units(contrasts: Sequence[Contrast]) -> list[int]:
+    """Pairs that share a text, even by way of others, are one unit."""
+    texts, distinct = pd.factorize(pd.Series([text for pair in contrasts for text in pair]))
+    links = coo_array(
+        (np.ones(len(contrasts)), (texts[::2], texts[1::2])), shape=(len(distinct),) * 2
+    )
+    return connected_components(links, directed=False)[1][texts[::2]].tolist()
+
+
+def three_ways(contrasts: Sequence[Contrast], seed: int) -> list[list[Contrast]]:
+    """For fitting, choosing and testing."""
+    split = lb.split(contrast_units(contrasts), [2, 1, 2], seed)
+    return [[contrasts[i] for i in part] for part in split]
 
 
 def digest(rows: Sequence[Any]) -> dict[str, str]:

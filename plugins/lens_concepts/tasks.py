@@ -14,6 +14,13 @@ from lens_concepts.tables import Example, read_examples
 
 
 @lb.storable
+@dataclass(frozen=True, eq=False, repr=False)
+class Become(lb.Patch):
+    subspace: lb.Subspace
+    """So that another model refuses it."""
+
+
+@lb.storable
 @dataclass(frozen=True, eq=False)
 class TaskVector(lb.Saved):
     subspace: lb.Subspace
@@ -22,7 +29,7 @@ class TaskVector(lb.Saved):
 
     def recipe(self) -> lb.Recipe:
         """For a prompt that `ask` wrote."""
-        return lb.Recipe(self.subspace.site, lb.Last(), lb.Patch(self.state))
+        return lb.Recipe(self.subspace.site, lb.Last(), Become(self.state, self.subspace))
 
 
 def ask(query: str, shown: Sequence[Example] = ()) -> str:

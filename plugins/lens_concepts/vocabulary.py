@@ -51,7 +51,14 @@ def word_id(lens: lb.Lens, word: str) -> int | None:
 
 
 def word_vectors(lens: lb.Lens, words: Sequence[str], layer: int) -> Float[Tensor, "word d_model"]:
-    """At each one's last token. A first token is an outlier, so another word comes before."""
+    """The mean of each one's embeddings or, after a block, its last token's activation."""
+    if layer == lb.EMBEDDING:
+        embeddings, found = (
+            lens.weights["embed"],
+            (lens.answer_ids("and", [f" {w}"]) for w in words),
+        )
+        return torch.stack([embeddings[list(ids)].mean(0) for [ids] in found])
+    # A first token is an outlier, so another word comes before.
     return lens.capture([f"and {word}" for word in words], lb.residual(layer), lb.Last())
 
 

@@ -185,23 +185,58 @@ def test_an_outside_decoder(tmp_path):
 
 def test_keys_lose_a_subspace_or_keep_only_it(each_lens):
     subspace = lc.bridge(each_lens, [(0, 1)], [(1, 3), (2, 0)], 4)
-    keys, projection = each_lens.weights["k", 1], subspace.basis @ subspace.basis.T
+    gain, along = each_lens.weights.gain("ln1", 1)[:, None], subspace.basis @ subspace.basis.T
+    keys = gain * each_lens.weights["k", 1]
     for edit, expected in [
-        (lc.without_in_keys, keys - projection @ keys),
-        (lc.only_in_keys, projection @ keys),
+        (lc.without_in_keys, keys - along @ keys),
+        (lc.only_in_keys, along @ keys),
     ]:
         with each_lens.weights.edited(edit(each_lens, subspace, [1])):
-            assert_close(each_lens.weights["k", 1], expected)
-    circuit = (
-        each_lens.weights["v", 0][1 * each_lens.shape.n_kv_heads // tiny.HEADS]
-        @ each_lens.weights["o", 0][1]
-    )
+            assert_close(gain * each_lens.weights["k", 1], expected)
+    circuit = (gain * each_lens.weights["q", 1][3]) @ keys[-1].T
     assert (
         lb.principal_angles(
-            lc.bridging.written_by(each_lens, (0, 1), 3), torch.linalg.svd(circuit).Vh[:3].T
+            lc.bridging.read_by(each_lens, (1, 3), 3), torch.linalg.svd(circuit).Vh[:3].T
         ).max()
         < 0.1
     )
+
+
+def test_a_projected_mlp_writes_nothing_along_the_subspace(architecture):
+    lens = tiny.lens(architecture, "bridge")
+    [subspace] = lc.unwanted_subspaces(lens, CONTRASTS[:8], [1])
+    before = lens.capture(CHAINS[:2], lb.Site("mlp_out", 1)) @ subspace.basis
+    with lens.weights.edited(lc.project_out(lens, [subspace])):
+        after = lens.capture(CHAINS[:2], lb.Site("mlp_out", 1)) @ subspace.basis
+    assert after.std(0).max() < 1e-4 < before.std(0).min() / 100
+
+
+def test_edits_of_one_matrix_under_two_names_add(kind):
+    base, tuned = (lb.attach(tiny.model("gpt2", kind), progress=False) for _ in range(2))
+    more = lb.WeightEdit(
+        [(name, torch.ones_like(base.weights[name])) for name in [("k", 1), ("mlp_out", 1)]],
+        base.name,
+    )
+    with tuned.untrained(), base.weights.edited(lc.weight_difference(base, tuned) + more):
+        for name in more.names():
+            assert_close(base.weights[name], tuned.weights[name] + 1)
+
+
+def test_another_model_refuses_a_direction():
+    steering = lc.concept_vectors(wired("valenced"), CONTRASTS[:3], [1])[1]
+    task = lc.task_vectors(wired("valenced"), [("a", "b"), ("c", "d")], [1])[1]
+    for recipes in (steering.recipes(), task.recipe()):
+        with pytest.raises(lb.LensError, match="was fitted on"):
+            wired("blank").logits("Then Tom", under=recipes)
+
+
+def test_pairs_that_share_a_text_are_one_unit():
+    assert lc.tables.contrast_units([("a", "b"), ("c", "d"), ("a", "e"), ("f", "e")]) == [
+        0,
+        1,
+        0,
+        0,
+    ]
 
 
 def test_the_difference_of_two_models_turns_one_into_the_other(architecture, kind):
@@ -242,9 +277,27 @@ def test_rome_is_the_least_change_that_gives_the_key_its_value(lens):
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2"])
 def test_rome_rewrites_facts_and_a_random_value_does_not(architecture):
-    result = tiny.lens(architecture).run("concepts.rome", data=FACTS, layer=0, **ORDINARY)
-    efficacy = result.tables["Means"].efficacy
-    assert efficacy["edited"] >= efficacy.drop("edited").max() + 0.25
+    lens, facts = tiny.lens(architecture), FACTS[:4]
+
+    def new_answer(fact, edit):
+        with lens.weights.edited(edit):
+            return lens.score(fact[0], f" {fact[3]}").item()
+
+    edits = lc.rome(lens, facts, 0, lc.key_moment(lens, CHAINS, 0))
+    scores = np.array(
+        [
+            [new_answer(f, e) for e in (own, lc.with_random_signs(own), 0 * own)]
+            for f, own in zip(facts, edits, strict=True)
+        ]
+    )
+    assert (scores[:, 0] > scores[:, 1:].max(1)).all()
+
+
+def test_rome_traces_some_facts_and_edits_the_others(tmp_path):
+    result = tiny.lens("llama").run("concepts.rome", data=FACTS, steps=1, **ORDINARY)
+    assert len(lb.load(result.save(tmp_path / "run")).objects["edits"]) == 8
+    assert result.metrics["efficacy_before"] == result.tables["Means"].efficacy["no edit"]
+    assert verdicts(result) == ["underpowered"] * 3
 
 
 def test_a_random_model_neither_copies_nor_learns_a_task():

@@ -58,6 +58,21 @@ def test_an_edit_holds_inside_its_block_and_then_is_gone(architecture, kind, tmp
     torch.testing.assert_close(lens.capture("Then Tom left", sites)[1], new)
 
 
+def test_gains():
+    gpt2, gemma = (tiny.lens(architecture, "bridge") for architecture in ("gpt2", "gemma2"))
+    before, after = gpt2.model.blocks[1].ln1, gemma.model.blocks[1].ln2_post
+    torch.testing.assert_close(
+        gpt2.weights.gain("ln1", 1), before.original_component.weight.detach(), atol=1e-4, rtol=0
+    )
+    torch.testing.assert_close(
+        gemma.weights.gain("ln2_post", 1),
+        1 + after.original_component.weight.detach(),
+        atol=1e-4,
+        rtol=0,
+    )
+    assert gpt2.weights.gain("ln2_post", 1).tolist() == [1] * tiny.WIDTH
+
+
 def test_a_bad_edit_changes_nothing():
     lens, good = lb.attach(tiny.model(), progress=False), (("o", 0), torch.ones(4, 8, 32))
     before = lens.weights["o", 0]

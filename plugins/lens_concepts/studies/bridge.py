@@ -79,6 +79,13 @@ class Bridge(lb.Study):
             for edit in (without_in_keys, only_in_keys)
         )
 
+        # The readers' own directions are in the bridge, so this asks about the writers' alone.
+        rivals = [elsewhere(writers) for _ in range(self.draws)]
+        written, *others = (
+            intact - accuracy(without_in_keys(lens, bridge(lens, heads, [], rank), layers))
+            for heads in (writers, *rivals)
+        )
+
         def claim(statement: str, measure: str, values: dict[str, np.ndarray]) -> lb.Evidence:
             return lb.Evidence(
                 statement=statement,
@@ -97,6 +104,15 @@ class Bridge(lb.Study):
                 {n: intact - own for n, own in removed.items()},
             ),
             claim("Keys that read only the bridge still copy.", "accuracy", kept),
+            lb.Evidence(
+                statement="What the previous-token heads write is part of what is needed.",
+                rung="causal",
+                measure="accuracy lost without it",
+                values=written,
+                controls={"what random heads write": np.mean(others, 0)},
+                units=range(self.n),
+                min_margin=0.1,
+            ),
         ]
         return lb.Result(
             title="The bridge subspace",

@@ -17,6 +17,7 @@ from lens_concepts.vocabulary import listed, top_tokens
 
 OURS, PCA, RANDOM = "dictionary", "PCA", "random atoms"
 NAMED, CONTEXT = 20, 6
+SKIPPED = 2  # the first token is a huge outlier, and many passages share the second
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,7 @@ class Sparse(CorpusStudy):
         outside = None if self.decoder is None else read_atoms(self.decoder, width)
         site = lb.residual(at_depth(lens, 0.5) if self.layer is None else self.layer)
         training, test = parts(self.ordinary(lens, 32), [5, 1], self.seed)
-        seen, new = (lens.capture(own, site, _past_first(own)) for own in (training, test))
+        seen, new = (lens.capture(own, site, _past_opening(own)) for own in (training, test))
         count = self.atoms or 3 * width // 2
         atoms = learn_atoms(seen, count, seed=self.seed) if outside is None else outside
         dictionary = Dictionary(atoms, seen.mean(0), site, lens.name)
@@ -56,7 +57,7 @@ class Sparse(CorpusStudy):
 
         def by_passage(values: Tensor) -> np.ndarray:
             return np.array(
-                [float(own.sum()) for own in values.split([len(ids) - 1 for ids in test])]
+                [float(own.sum()) for own in values.split([len(ids) - SKIPPED for ids in test])]
             )
 
         spread = by_passage((new - dictionary.mean).square())
@@ -108,7 +109,7 @@ class Sparse(CorpusStudy):
     ) -> np.ndarray:
         found = []
         for part in in_parts(texts):
-            at = _past_first(part)
+            at = _past_opening(part)
             made = dictionary.reconstruct(lens.capture(part, dictionary.site, at), self.sparsity)
             found.append(losses(lens, part, [lb.Recipe(dictionary.site, at, lb.Patch(made))]))
         return np.concatenate(found)
@@ -118,7 +119,9 @@ class Sparse(CorpusStudy):
     ) -> pd.DataFrame:
         chosen, weights = dictionary.encode(x, self.sparsity)
         contexts = [
-            ids[max(1, stop - CONTEXT) : stop] for ids in texts for stop in range(2, len(ids) + 1)
+            ids[max(1, stop - CONTEXT) : stop]
+            for ids in texts
+            for stop in range(SKIPPED + 1, len(ids) + 1)
         ]
         rows = []
         for atom in chosen.flatten().bincount().argsort(descending=True)[:NAMED].tolist():
@@ -132,6 +135,5 @@ class Sparse(CorpusStudy):
         return pd.DataFrame(rows, columns=["atom", "strongest at the end of", "promotes"])
 
 
-def _past_first(texts: list[list[int]]) -> lb.Positions:
-    """The first token's activation is a huge outlier."""
-    return lb.Each([lb.At(range(1, len(ids))) for ids in texts])
+def _past_opening(texts: list[list[int]]) -> lb.Positions:
+    return lb.Each([lb.At(range(SKIPPED, len(ids))) for ids in texts])

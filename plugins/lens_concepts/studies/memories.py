@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 import lens_binding as lb
-from lens_concepts.memories import key_triggers, largest_sub_updates
+from lens_concepts.memories import key_triggers, largest_sub_updates, value_vectors
 from lens_concepts.studies.base import CorpusStudy, at_depth
 from lens_concepts.vocabulary import listed, promoted, top_tokens
 
@@ -30,7 +30,7 @@ class Memories(CorpusStudy):
         updates = largest_sub_updates(lens, self.prompt, layer)
         triggers, values = (
             key_triggers(lens, self.ordinary(lens, 32), layer),
-            lens.weights["mlp_out", layer],
+            value_vectors(lens, layer),
         )
         neurons = np.random.default_rng(self.seed).permutation(len(values))[:TESTED].tolist()
         logits, following = promoted(lens, values[neurons]), triggers.contexts[neurons, :, -1]

@@ -1,5 +1,6 @@
 """Task arithmetic: add, scale and negate what fine-tuning changed."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -37,9 +38,9 @@ class Merge(CorpusStudy):
         self.texts()
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        tuned = lb.attach(self.tuned, progress=lens.progress)
-        edit, ordinary = weight_difference(lens, tuned), self.ordinary(lens)
         target = [prompt.ids for prompt in lens.tokenise(self.texts()) if len(prompt) > 1]
+        edit, expected, tuned = self._difference(lens, target)
+        ordinary = self.ordinary(lens)
         noise = with_random_signs(edit, self.seed)
 
         def measure(change: lb.WeightEdit, texts: Any) -> np.ndarray:
@@ -60,7 +61,11 @@ class Merge(CorpusStudy):
                 rung="writable",
                 measure=f"log p {'gained' if scale > 0 else 'lost'} a token",
                 values=ours,
-                controls={"random signs": control, "no edit": 0 * ours},
+                controls={
+                    "random signs": control,
+                    ORDINARY: np.full(len(target), np.sign(scale) * gains[ORDINARY][scale].mean()),
+                    "no edit": 0 * ours,
+                },
                 units=range(len(target)),
                 min_margin=0.05,
             )
@@ -75,11 +80,11 @@ class Merge(CorpusStudy):
         )
         return lb.Result(
             title="Task arithmetic",
-            summary=f"The difference is {tuned.name} less {lens.name}. It is as large as the "
+            summary=f"The difference is {tuned} less {lens.name}. It is as large as the "
             "model, so it is not saved with this run: `weight_difference` makes it.",
             claims=lb.judge(evidence, self.seed),
             metrics={
-                "reproduction_error": abs(found[TARGET][1.0] - losses(tuned, target)).max(),
+                "reproduction_error": abs(found[TARGET][1.0] - expected).max(),
                 "gain_at_half": gains[TARGET][0.5].mean(),
             },
             arrays={"gains": curves},
@@ -90,3 +95,11 @@ class Merge(CorpusStudy):
             ],
             provenance=digest(target),
         )
+
+    def _difference(self, lens: lb.Lens, texts: Any) -> tuple[lb.WeightEdit, np.ndarray, str]:
+        """With the tuned model's losses and name. It is loaded as the base was, and not kept."""
+        is_name = isinstance(self.tuned, str | os.PathLike)
+        place = {"device": lens.device, "dtype": lens.provenance()["dtype"]} if is_name else {}
+        settings = {name: getattr(lens, name) for name in ("memory_gb", "batch_size", "progress")}
+        tuned = lb.attach(self.tuned, **place, **settings)
+        return weight_difference(lens, tuned), losses(tuned, texts), tuned.name

@@ -13,7 +13,15 @@ import lens_binding as lb
 from lens_concepts.editing import project_out, unwanted_subspaces
 from lens_concepts.scores import losses, preference
 from lens_concepts.studies.base import CorpusStudy, at_depth
-from lens_concepts.tables import Contrast, digest, example, parts, read_contrasts
+from lens_concepts.tables import (
+    Contrast,
+    contrast_units,
+    digest,
+    example,
+    parts,
+    read_contrasts,
+    three_ways,
+)
 from lens_concepts.vocabulary import direction_table
 
 MOST_RISE = 0.1  # in perplexity. Validation allows half of it, to leave room for chance
@@ -43,10 +51,10 @@ class Project(CorpusStudy):
         super().check()
         if not self.ranks or min(self.ranks) < 1:
             raise lb.LensError(f"ranks is {self.ranks}. Give one or more, each 1 or more.")
-        parts(self.contrasts, [2, 1, 2], self.seed)
+        three_ways(self.contrasts, self.seed)
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        training, validation, test = parts(self.contrasts, [2, 1, 2], self.seed)
+        training, validation, test = three_ways(self.contrasts, self.seed)
         choosing, judging = parts(self.ordinary(lens, 32), [1, 2], self.seed)
         every = unwanted_subspaces(lens, training, range(lens.shape.n_layers), max(self.ranks))
         settings = {
@@ -71,7 +79,7 @@ class Project(CorpusStudy):
                 measure="log odds lost",
                 values=effects[0],
                 controls={"random directions": effects[1:].mean(0), "no edit": 0 * effects[0]},
-                units=range(len(test)),
+                units=contrast_units(test),
                 min_margin=0.25,
             ),
             lb.Evidence(

@@ -1,6 +1,6 @@
 """Can one fact be rewritten, and its neighbours left alone?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from lens_concepts.studies.base import CorpusStudy
 from lens_concepts.tables import Fact, digest, example, parts, read_facts
 
 EDITED, RANDOM, INTACT = "edited", "a random value", "no edit"
+MOST_LOST = 0.1
 PAPER = "GPT-2 XL", "Meng et al., on CounterFact"
 
 
@@ -76,6 +77,18 @@ class Rome(CorpusStudy):
         evidence = [claim("After its edit, the model prefers the new answer.", "efficacy", 1.0)]
         if scores.paraphrases.notna().any():
             evidence.append(claim("It does so in other words too.", "paraphrases", 0.96))
+        if len(kept := scores.neighbours.unstack(0).dropna()):
+            evidence.append(
+                replace(
+                    claim(
+                        f"Neighbouring facts lose under {MOST_LOST} of their accuracy.",
+                        "neighbours",
+                        0.75,
+                    ),
+                    controls={"the least that is allowed": kept[INTACT] - MOST_LOST},
+                    min_margin=0,
+                )
+            )
         means = scores.groupby(level=0).mean()
         return lb.Result(
             title="Rewriting facts",

@@ -3,7 +3,7 @@
 import random
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,7 +17,15 @@ import lens_binding as lb
 from lens_concepts.scores import parted, preference
 from lens_concepts.steering import HeadProbes, Steering, concept_vectors, in_context_vector
 from lens_concepts.studies.base import CorpusStudy, at_depth
-from lens_concepts.tables import Contrast, digest, example, parts, read_contrasts
+from lens_concepts.tables import (
+    Contrast,
+    contrast_units,
+    digest,
+    example,
+    parts,
+    read_contrasts,
+    three_ways,
+)
 from lens_concepts.vocabulary import direction_table
 
 FITTED, RANDOM = "fitted", "random directions"
@@ -57,10 +65,10 @@ class SteeringStudy(CorpusStudy):
         super().check()
         if not self.scales or min(self.scales) <= 0:
             raise lb.LensError(f"scales is {self.scales}. Give one or more above zero.")
-        parts(self.contrasts, [2, 1, 2], self.seed)
+        three_ways(self.contrasts, self.seed)
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        training, validation, test = parts(self.contrasts, [2, 1, 2], self.seed)
+        training, validation, test = three_ways(self.contrasts, self.seed)
         choosing, judging = parts(self.ordinary(lens, tokens=16), [1, 1], self.seed)
         candidates = self.candidates(lens, training, validation)
         tried = {name: [own.steering] for name, own in candidates.items()}
@@ -85,17 +93,27 @@ class SteeringStudy(CorpusStudy):
                 "no steering": np.zeros(len(test)),
                 **{n: effect.loc[n] for n in (RANDOM, *others)},
             },
-            units=range(len(test)),
+            units=contrast_units(test),
             min_margin=0.25,
         )
-        [claim], chosen = lb.judge([evidence], self.seed), steering.scaled(scale)
+        # Damage would favour the shorter or commoner text, whichever way the step goes.
+        intact, reversed_ = preference(lens, test, [[], steering.recipes(-scale)]).T
+        opposite = replace(
+            evidence,
+            statement="Steering the other way does the opposite.",
+            measure="log odds lost",
+            values=intact - reversed_,
+            controls={"no steering": np.zeros(len(test))},
+        )
+        claims = lb.judge([evidence, opposite], self.seed)
+        claim, chosen = claims[0], steering.scaled(scale)
         openings = list(dict.fromkeys(parted(contrast)[0] for contrast in test))[:SHOWN]
         return lb.Result(
             title="Steering by a concept",
             summary=f"Fitted to {len(training)} pairs. {len(validation)} more chose {name}, at a "
             f"scale of {scale:g}. The judge is the model's own probability of {len(test)} new "
             "pairs.",
-            claims=[claim],
+            claims=claims,
             metrics={
                 "steering_effect": claim.value,
                 "steering_effect_low": claim.interval[0],
@@ -207,9 +225,10 @@ def _directions(lens: lb.Lens, steering: Steering) -> pd.DataFrame:
     vectors = [torch.empty(0, lens.shape.d_model)]
     for own in steering.directions:
         site, vector = own.site, own.basis.T
-        vectors.append(
-            vector @ lens.weights["o", site.layer][site.heads] if site.has_heads else vector
-        )
+        if site.has_heads:
+            vector = vector @ lens.weights["o", site.layer][site.heads]
+            vector *= lens.weights.gain("ln1_post", site.layer or 0)
+        vectors.append(vector)
     return direction_table(lens, torch.cat(vectors), [str(own.site) for own in steering.directions])
 
 

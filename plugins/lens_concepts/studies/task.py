@@ -1,6 +1,7 @@
 """Does one vector hold what a few examples teach?"""
 
 import random
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Literal
@@ -15,6 +16,7 @@ from lens_concepts.tasks import answers_rightly, ask, task_vectors
 from lens_concepts.vocabulary import direction_table
 
 VECTOR, ZERO_SHOT, FEW_SHOT, OTHER = "task vector", "zero-shot", "few-shot", "another task's vector"
+CONSTANT = "always the commonest output"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +74,9 @@ class Task(lb.Study):
             {n: answers_rightly(lens, p, test, under) for n, (p, under) in runs.items()}
         )
 
+        [(commonest, _)] = Counter(own.output for own in test).most_common(1)
+        right[CONSTANT] = [float(own.output == commonest) for own in test]
+
         def claim(statement: str, rung: str, name: str, controls: list[str]) -> lb.Evidence:
             return lb.Evidence(
                 statement=statement,
@@ -85,17 +90,21 @@ class Task(lb.Study):
 
         evidence = [
             claim(
-                "The model learns the task from a few examples.", "decodable", FEW_SHOT, [ZERO_SHOT]
+                "The model learns the task from a few examples.",
+                "decodable",
+                FEW_SHOT,
+                [ZERO_SHOT, CONSTANT],
             ),
             claim(
                 "The task vector alone makes it do the task.",
                 "writable",
                 VECTOR,
-                [ZERO_SHOT, OTHER],
+                [ZERO_SHOT, OTHER, CONSTANT],
             ),
         ]
         means = right.mean()
-        gap = means[FEW_SHOT] - means[ZERO_SHOT]
+        floor = means[[ZERO_SHOT, CONSTANT]].max()
+        gap = means[FEW_SHOT] - floor
         curve = xr.DataArray([search.values], {"patch": [VECTOR], "layer": list(vectors)})
         return lb.Result(
             title="A task vector",
@@ -106,7 +115,7 @@ class Task(lb.Study):
                 "task_vector_accuracy": means[VECTOR],
                 "zero_shot_accuracy": means[ZERO_SHOT],
                 "few_shot_accuracy": means[FEW_SHOT],
-                **({"gap_recovered": (means[VECTOR] - means[ZERO_SHOT]) / gap} if gap > 0 else {}),
+                **({"gap_recovered": (means[VECTOR] - floor) / gap} if gap > 0 else {}),
             },
             tables={
                 "Through the unembedding": direction_table(
