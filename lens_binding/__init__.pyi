@@ -1,3 +1,5 @@
+from .contract import check_study as check_study
+from .contract import tiny_lens as tiny_lens
 from .corpus import ordinary_text as ordinary_text
 from .corpus import read_corpus as read_corpus
 from .detectors import detect_heads as detect_heads
@@ -70,6 +72,7 @@ from .recipes.subspace import Swap as Swap
 from .recipes.weight_edits import WeightEdit as WeightEdit
 from .registry import register as register
 from .registry import studies as studies
+from .results.comparing import compare as compare
 from .results.figures import Figure as Figure
 from .results.result import Result as Result
 from .results.result import load as load

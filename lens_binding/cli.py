@@ -5,7 +5,7 @@ import functools
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -13,22 +13,18 @@ from typing import Any
 
 from lens_binding import registry
 from lens_binding.errors import LensError, first_line
+from lens_binding.scaffold import scaffold
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="lens-binding", description="Fast, controlled studies of a language model's insides."
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("list", help="show the installed studies")
-    commands.add_parser("run", help="run a study and save its report", add_help=False)
-    command, rest = parser.parse_known_args(argv)
-    if command.command == "list" and rest:
-        parser.error(f"list takes no arguments, but got {' '.join(rest)}")
+    parser = _parser()
+    options, rest = parser.parse_known_args(argv)
+    if options.command != "run" and rest:
+        parser.error(f"{options.command} does not take {' '.join(rest)}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow console must not cost a finished run
         sys.stdout.reconfigure(errors="replace")
     try:
-        return _list() if command.command == "list" else _run(rest)
+        return _run(rest) if options.command == "run" else options.act(options)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
@@ -41,7 +37,71 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if foreseen else 1
 
 
-def _list() -> int:
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lens-binding", description="Fast, controlled studies of a language model's insides."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, act: Callable[[Any], int], about: str) -> Callable[..., Any]:
+        own = commands.add_parser(name, help=about, description=about)
+        own.set_defaults(act=act)
+        return own.add_argument
+
+    command("list", _list, "show the installed studies")
+    commands.add_parser("run", help="run a study and save its report", add_help=False)
+    add = command("compare", _compare, "set saved runs' claims side by side")
+    add("runs", metavar="RUN", nargs="+", type=Path)
+    add("--out", metavar="DIR", type=Path, help="save the comparison as a run of its own")
+    add = command("export", _export, "write a run's tables as CSV and its plots as SVG")
+    add("run", metavar="RUN", type=Path)
+    add("out", metavar="DIR", type=Path, help="a new or empty folder")
+    add("--no-figures", action="store_true", help="tables only, which needs no browser")
+    command("new", _new, "write a plugin to start from")("name", metavar="NAME")
+    add = command("check", _check, "test a study against the plugin contract")
+    add("study", metavar="STUDY")
+    add("--model", metavar="NAME", help="a hub name or a folder (default: a tiny random model)")
+    return parser
+
+
+def _compare(options: Any) -> int:
+    from lens_binding.results.comparing import compare
+
+    result = compare(options.runs)
+    print(result, result.tables["Metrics"].to_string(float_format="{:.4g}".format), sep="\n\n")
+    if options.out:
+        print(f"\nReport: {result.save(options.out) / 'report.html'}")
+    return 0
+
+
+def _export(options: Any) -> int:
+    from lens_binding.results.result import load
+
+    print(*load(options.run).export(options.out, figures=not options.no_figures), sep="\n")
+    return 0
+
+
+def _new(options: Any) -> int:
+    folder = scaffold(options.name, Path())
+    print(f"Wrote {folder}. Next:\n  pip install --editable ./{folder}")
+    print(f"  lens-binding check {options.name}\n  lens-binding run {options.name}")
+    return 0
+
+
+def _check(options: Any) -> int:
+    study = registry.find(options.study)
+
+    from lens_binding.contract import contract
+    from lens_binding.lens import attach
+
+    lens = attach(study.find_model(options.model)) if options.model else None
+    faults = contract(options.study, lens)
+    for name, fault in faults.items():
+        print(f"FAILED  {name}: {fault}" if fault else f"passed  {name}")
+    return int(any(faults.values()))
+
+
+def _list(options: Any) -> int:
     studies = registry.studies()
     width = max(map(len, studies), default=0)
     for name, description in studies.items():

@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from lens_binding.evidence.claims import Claim
-from lens_binding.results import report, storage
+from lens_binding.results import exporting, report, storage
 from lens_binding.results.figures import Figure
 
 
@@ -45,6 +45,10 @@ class Result:
     def save(self, folder: str | os.PathLike, *, overwrite: bool = False) -> Path:
         """Write result.json, tensors.safetensors and report.html: all of them, or none."""
         return storage.write(Path(folder).expanduser(), vars(self), self.to_html(), overwrite)
+
+    def export(self, folder: str | os.PathLike, *, figures: bool = True) -> list[Path]:
+        """Write the claims, metrics and tables as CSV, and the plots as SVG, to a new folder."""
+        return exporting.export(vars(self), Path(folder).expanduser(), figures)
 
     def to_html(self) -> str:
         """The report, as one page that needs no network."""

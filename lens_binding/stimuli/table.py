@@ -1,4 +1,4 @@
-"""The one reader for users' tables: CSV, TSV, JSON, JSON Lines, DataFrames and lists of dicts.
+"""The one reader for users' tables: CSV, TSV, Excel, JSON, JSON Lines, DataFrames and lists.
 
 Cells stay as typed: "NA" and "007" are text.
 """
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import pandas as pd
 
 from lens_binding.errors import LensError, brief
+from lens_binding.stimuli.spreadsheet import sheets
 
 MAX_FILE_BYTES = 200_000_000
 HEADER_SEARCH_LINES = 50
@@ -34,7 +35,7 @@ def read_table(
     source: TableSource, required: Sequence[str], optional: Sequence[str] = ()
 ) -> list[Record]:
     """Read the named columns of every row that is not blank. Other columns are ignored."""
-    name, rows = _rows(source, required)
+    name, rows = _rows(source, required, optional)
     records = [record for where, row in rows if (record := _pick(where, row, required, optional))]
     if not records:
         raise LensError(f"{name} has no rows of data. Add rows with {', '.join(required)}.")
@@ -50,9 +51,17 @@ def has_column(source: TableSource, column: str) -> bool:
     return isinstance(first, Mapping) and column in map(_column_name, first)
 
 
-def _rows(source: TableSource, required: Sequence[str]) -> tuple[str, Iterable[tuple[str, Any]]]:
+def _rows(
+    source: TableSource, required: Sequence[str], optional: Sequence[str] = ()
+) -> tuple[str, Iterable[tuple[str, Any]]]:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
+        if path.suffix.lower() in (".xlsx", ".xlsm"):
+            return path.name, _workbook_rows(path, required, optional)
+        if path.suffix.lower() in (".xls", ".ods", ".numbers"):
+            raise LensError(
+                f"{path.suffix} files cannot be read. Save {path.name} as .xlsx or CSV."
+            )
         return path.name, _read_file(path, required)
     items = source.to_dict("records") if isinstance(source, pd.DataFrame) else source
     return "The table", ((f"row {index}", item) for index, item in enumerate(items))
@@ -111,6 +120,39 @@ def _read_file(path: Path, required: Sequence[str]) -> Iterator[tuple[str, Any]]
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip()[:2] in ('{"', "[{"):
         return _json_rows(text, path.name)
     return _delimited_rows(text, path.name, required)
+
+
+def _workbook_rows(
+    path: Path, required: Sequence[str], optional: Sequence[str]
+) -> Iterator[tuple[str, Any]]:
+    """The rows of the one sheet that has the required columns."""
+    with sheets(path) as every:
+        headers = {}
+        for title, rows in every.items():
+            for number, cells in enumerate(itertools.islice(rows, HEADER_SEARCH_LINES), 1):
+                if {*required} <= {*map(_column_name, cells)}:
+                    headers[title] = number, list(map(_column_name, cells))
+                    break
+        if len(headers) != 1:
+            found = f"The sheets {brief(list(headers))} all have" if headers else "No sheet has"
+            raise LensError(
+                f"{found} the columns {', '.join(required)} in {path.name}. Give one that does."
+            )
+        [(title, (header_row, names))] = headers.items()
+        _check_columns(f"The header of {path.name}", names, required, optional)
+        for number, cells in enumerate(every[title], header_row + 1):
+            where, row = (
+                f"row {number} of {path.name}",
+                dict(itertools.zip_longest(names, cells[: len(names)])),
+            )
+            for name in (*required, *optional):
+                if not isinstance(row.get(name) or "", str):
+                    raise LensError(
+                        f"In {where}, {name!r} has become a date or time. Format the column as "
+                        "text, and type it again."
+                    )
+            if list(map(_column_name, cells)) != names:
+                yield where, row
 
 
 def _json_rows(text: str, file: str) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Faithfulness curves and their areas, as the MIB benchmark defines them (Mueller et al. 2025)."""
+"""Faithfulness curves and their areas, as the MIB benchmark defines them (arXiv 2504.13151)."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,0 +1,65 @@
+"""Several runs' claims and metrics, side by side."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from lens_binding.errors import LensError
+from lens_binding.evidence.claims import Claim
+from lens_binding.results.result import Result, load
+
+
+def compare(runs: Iterable[Result | str | os.PathLike]) -> Result:
+    """Of results or their folders. Claims are matched by their study and their statement."""
+    results = [run if isinstance(run, Result) else load(run) for run in runs]
+    if len(results) < 2:
+        raise LensError("There is nothing to compare. Give two runs or more.")
+    labelled = dict(zip(_labels(results), results, strict=True))
+    claims: dict[str, dict[str, str]] = {}
+    metrics: dict[str, dict[str, Any]] = {}
+    for label, result in labelled.items():
+        study = f"{result.study}: " * (len({run.study for run in results}) > 1)
+        for claim in result.claims:
+            statement = study + claim.statement
+            if sum(other.statement == claim.statement for other in result.claims) > 1:
+                statement += f" ({claim.measure})"
+            claims.setdefault(statement, {})[label] = _brief(claim)
+        for name, value in result.metrics.items():
+            metrics.setdefault(study + name, {})[label] = value
+    width, lines = max(map(len, labelled)), []
+    for statement, verdicts in claims.items():
+        lines += [statement, *(f"    {label:<{width}}  {text}" for label, text in verdicts.items())]
+    return Result(
+        study="compare",
+        title=f"{len(results)} runs, side by side",
+        summary="\n".join(lines),
+        tables={
+            name: pd.DataFrame(list(rows.values()), list(rows), list(labelled))
+            for name, rows in {"Claims": claims, "Metrics": metrics}.items()
+        },
+    )
+
+
+def _labels(results: list[Result]) -> list[str]:
+    """Each run's number, and the settings in which the runs of its study differ."""
+    settings = [{"model": run.provenance.get("model"), **run.params} for run in results]
+    labels = []
+    for number, (run, own) in enumerate(zip(results, settings, strict=True), 1):
+        rivals = [
+            other for other, each in zip(settings, results, strict=True) if each.study == run.study
+        ]
+        differing = [
+            f"{name}={value}"
+            for name, value in own.items()
+            if any(other.get(name) != value for other in rivals)
+        ]
+        labels.append(f"{number}. {' '.join(differing) or own['model'] or run.study}")
+    return labels
+
+
+def _brief(claim: Claim) -> str:
+    low, high = claim.margin_interval
+    verdict = claim.verdict + ", but slight" * claim.is_slight
+    return f"{verdict}: {claim.value:.3g}, margin {claim.margin:.3g} [{low:.3g}, {high:.3g}]"
