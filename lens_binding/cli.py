@@ -19,7 +19,8 @@ from lens_binding.scaffold import scaffold
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, rest = parser.parse_known_args(argv)
-    if options.command != "run" and rest:
+    options.flags = rest
+    if options.command not in ("run", "check") and rest:
         parser.error(f"{options.command} does not take {' '.join(rest)}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow console must not cost a finished run
         sys.stdout.reconfigure(errors="replace")
@@ -44,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, act: Callable[[Any], int], about: str) -> Callable[..., Any]:
-        own = commands.add_parser(name, help=about, description=about)
+        own = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         own.set_defaults(act=act)
         return own.add_argument
 
@@ -53,12 +54,15 @@ def _parser() -> argparse.ArgumentParser:
     add = command("compare", _compare, "set saved runs' claims side by side")
     add("runs", metavar="RUN", nargs="+", type=Path)
     add("--out", metavar="DIR", type=Path, help="save the comparison as a run of its own")
+    add("--overwrite", action="store_true", help="replace the run that is in --out")
     add = command("export", _export, "write a run's tables as CSV and its plots as SVG")
     add("run", metavar="RUN", type=Path)
     add("out", metavar="DIR", type=Path, help="a new or empty folder")
     add("--no-figures", action="store_true", help="tables only, which needs no browser")
     command("new", _new, "write a plugin to start from")("name", metavar="NAME")
-    add = command("check", _check, "test a study against the plugin contract")
+    add = command(
+        "check", _check, "test a study against the plugin contract; it takes the study's flags"
+    )
     add("study", metavar="STUDY")
     add("--model", metavar="NAME", help="a hub name or a folder (default: a tiny random model)")
     return parser
@@ -70,7 +74,7 @@ def _compare(options: Any) -> int:
     result = compare(options.runs)
     print(result, result.tables["Metrics"].to_string(float_format="{:.4g}".format), sep="\n\n")
     if options.out:
-        print(f"\nReport: {result.save(options.out) / 'report.html'}")
+        print(f"\nReport: {result.save(options.out, overwrite=options.overwrite) / 'report.html'}")
     return 0
 
 
@@ -89,13 +93,14 @@ def _new(options: Any) -> int:
 
 
 def _check(options: Any) -> int:
-    study = registry.find(options.study)
+    preset = "tiny" if "tiny" in registry.find(options.study).presets else None
+    study = _parse_study(options.study, options.flags, preset)
 
     from lens_binding.contract import contract
     from lens_binding.lens import attach
 
-    lens = attach(study.find_model(options.model)) if options.model else None
-    faults = contract(options.study, lens)
+    model = options.model or study.check_model
+    faults = contract(study, attach(study.find_model(model)) if model else None)
     for name, fault in faults.items():
         print(f"FAILED  {name}: {fault}" if fault else f"passed  {name}")
     return int(any(faults.values()))

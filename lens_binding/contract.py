@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from lens_binding import registry
 from lens_binding.errors import LensError
@@ -22,6 +21,7 @@ from lens_binding.serialise import encode
 from lens_binding.study import Study, configure
 
 BATCHING_TOLERANCE = 5e-3
+SMALLEST_SCALE = 0.01  # below which a difference may be rounding
 
 
 def tiny_lens(architecture: str = "gpt2", words: Iterable[str] = ()) -> Lens:
@@ -78,27 +78,32 @@ def _stored(result: Result) -> tuple[Any, list[bytes]]:
 
 
 def _difference(one: Result, other: Result, tolerance: float | int) -> str | None:
-    first, second = dict(_numbers(one)), dict(_numbers(other))
+    first, second = dict(_parts(one)), dict(_parts(other))
     for name in {**first, **second}:
         a, b = first.get(name), second.get(name)
         if a is None or b is None or a.shape != b.shape:
             return f"{name} is not in both, or not in one shape"
-        scale = np.abs(a[np.isfinite(a)]).max(initial=1)
+        if a.dtype.kind != "f" or b.dtype.kind != "f":
+            if a.astype(str).tolist() != b.astype(str).tolist():
+                return f"{name} differs"
+            continue
+        scale = np.abs(a[np.isfinite(a)]).max(initial=SMALLEST_SCALE)
         if not np.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True):
             return f"{name} differs by {np.nanmax(np.abs(a - b)):.3g}"
     return None
 
 
-def _numbers(result: Result) -> Iterator[tuple[str, np.ndarray]]:
+def _parts(result: Result) -> Iterator[tuple[str, np.ndarray]]:
     named: dict[str, Any] = {f"the metric {name}": value for name, value in result.metrics.items()}
     for number, claim in enumerate(result.claims, 1):
         named[f"claim {number}"] = [claim.value, *claim.controls.values(), *claim.margin_interval]
+        named[f"claim {number}'s verdict"] = [claim.statement, claim.verdict]
     for name, array in result.arrays.items():
-        if array.dtype.kind in "biuf":
-            named[f"the array {name}"] = array.values
+        named[f"the array {name}"] = array
+        named |= {f"{axis} of the array {name}": labels for axis, labels in array.coords.items()}
     for name, table in result.tables.items():
-        named[f"the table {name!r}"] = pd.DataFrame(table).select_dtypes("number")
-    return ((name, np.asarray(values, float)) for name, values in named.items())
+        named |= {f"{column} of the table {name!r}": cells for column, cells in table.items()}
+    return ((name, np.asarray(values)) for name, values in named.items())
 
 
 @functools.cache

@@ -35,6 +35,8 @@ class Study(ABC):
     """Seeds the stimuli, the splits, the controls and the intervals."""
 
     default_model: ClassVar[str] = "openai-community/gpt2"
+    check_model: ClassVar[str | None] = None
+    """For `lens-binding check`, if a tiny random language model will not do."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"full": {}}
     """Named sets of parameters. "full" holds the sizes behind the study's recorded results."""
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -40,6 +42,9 @@ class CircuitRun:
         self.batch, self.wiring, self.mask = batch, batch.wiring, mask.to(batch.corrupt_outputs)
         self.seen: dict[Site, Tensor] = {}
         self.changes: list[Float[Tensor, "_sender flat"]] = []
+        rows, columns, senders, width = batch.corrupt_outputs.shape
+        self.held = batch.corrupt_outputs.new_empty(senders, rows * columns * width)
+        """The same changes side by side, outside autograd."""
         self.steps: dict[str, Tensor] = {}
 
     def scores(self) -> Scores:
@@ -64,13 +69,9 @@ class CircuitRun:
 
     def inputs(self, port: Port) -> Float[Tensor, "row column receiver d_model"]:
         corrupt = self.wiring.stream(port, self.batch.rerun.seen)
-        kept, sent = self.mask[:, port.receivers.start : port.receivers.stop].T, 0
-        inputs = corrupt.flatten().to(kept.device).repeat(len(kept), 1)
-        for changes in self.changes:
-            if sent < port.upstream:
-                inputs.addmm_(kept[:, sent : sent + len(changes)], changes)
-            sent += len(changes)
-        return inputs.view(-1, *corrupt.shape).movedim(0, 2).to(corrupt.device)
+        kept = self.mask[: port.upstream, port.receivers.start : port.receivers.stop].T
+        mixed = _Mixture.apply(kept, self.held[: port.upstream], *self.changes)
+        return mixed.view(-1, *corrupt.shape).to(corrupt.device).add(corrupt).movedim(0, 2)
 
     def _steps(self, port: Port) -> Float[Tensor, "row column receiver d_model"]:
         """From what the model gives these receivers to what they should get, after the norm."""
@@ -93,6 +94,22 @@ class CircuitRun:
         sent = sum(map(len, self.changes))
         corrupt = self.batch.corrupt_outputs[:, :, sent : sent + outputs.shape[2]]
         self.changes.append((outputs.to(corrupt) - corrupt).movedim(2, 0).flatten(1))
+        self.held[sent : sent + outputs.shape[2]] = self.changes[-1].detach()
+
+
+class _Mixture(torch.autograd.Function):
+    """`kept @ torch.cat(changes)`, without a new copy of the changes for every port."""
+
+    @staticmethod
+    def forward(ctx: Any, kept: Tensor, held: Tensor, *changes: Tensor) -> Tensor:
+        ctx.kept, ctx.held, ctx.sizes = kept, held, list(map(len, changes))
+        return kept @ held
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        # With a parallel residual, the latest changes do not reach this port.
+        by_sender = F.pad(ctx.kept, (0, sum(ctx.sizes) - len(ctx.held))).T @ slope
+        return slope @ ctx.held.T, None, *by_sender.split(ctx.sizes)
 
 
 def check_wiring(engine: Engine, wiring: Wiring) -> None:

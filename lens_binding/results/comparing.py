@@ -10,6 +10,9 @@ from lens_binding.errors import LensError
 from lens_binding.evidence.claims import Claim
 from lens_binding.results.result import Result, load
 
+HASHES = ("revision", "data_sha256")
+RECORDED = ("model", "dtype", "weight_processing", *HASHES)
+
 
 def compare(runs: Iterable[Result | str | os.PathLike]) -> Result:
     """Of results or their folders. Claims are matched by their study and their statement."""
@@ -23,8 +26,8 @@ def compare(runs: Iterable[Result | str | os.PathLike]) -> Result:
         study = f"{result.study}: " * (len({run.study for run in results}) > 1)
         for claim in result.claims:
             statement = study + claim.statement
-            if sum(other.statement == claim.statement for other in result.claims) > 1:
-                statement += f" ({claim.measure})"
+            while label in claims.get(statement, {}):
+                statement += " (again)"
             claims.setdefault(statement, {})[label] = _brief(claim)
         for name, value in result.metrics.items():
             metrics.setdefault(study + name, {})[label] = value
@@ -44,18 +47,22 @@ def compare(runs: Iterable[Result | str | os.PathLike]) -> Result:
 
 def _labels(results: list[Result]) -> list[str]:
     """Each run's number, and the settings in which the runs of its study differ."""
-    settings = [{"model": run.provenance.get("model"), **run.params} for run in results]
+    settings = [
+        {**{name: run.provenance.get(name) for name in RECORDED}, **run.params} for run in results
+    ]
     labels = []
     for number, (run, own) in enumerate(zip(results, settings, strict=True), 1):
         rivals = [
             other for other, each in zip(settings, results, strict=True) if each.study == run.study
         ]
         differing = [
-            f"{name}={value}"
+            f"{name}={str(value)[: 8 if name in HASHES else None]}"
             for name, value in own.items()
             if any(other.get(name) != value for other in rivals)
         ]
-        labels.append(f"{number}. {' '.join(differing) or own['model'] or run.study}")
+        # Hashes follow from the model and the seed, so they are shown only if nothing else is.
+        named = [text for text in differing if not text.startswith(HASHES)] or differing
+        labels.append(f"{number}. {' '.join(named) or own['model'] or run.study}")
     return labels
 
 

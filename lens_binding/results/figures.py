@@ -114,7 +114,9 @@ class Figure:
             look = {"mode": "lines", "line_dash": "dash"} if name in dashed else {}
             x = values[x_name].values.tolist()
             figure.add_scatter(x=x, y=_rounded(row), name=str(name), **look)
-        figure.update_xaxes(title=x_name, type="log" if log else None).update_yaxes(title=label)
+        figure.update_xaxes(
+            title=x_name, **({"type": "log", "dtick": 1} if log else {})
+        ).update_yaxes(title=label)
         return Figure.plot(title, figure, caption)
 
     @staticmethod

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import pandas as pd
 
 from lens_binding.errors import LensError, brief
-from lens_binding.stimuli.spreadsheet import sheets
+from lens_binding.stimuli.spreadsheet import Unclear, sheets
 
 MAX_FILE_BYTES = 200_000_000
 HEADER_SEARCH_LINES = 50
@@ -146,10 +146,10 @@ def _workbook_rows(
                 dict(itertools.zip_longest(names, cells[: len(names)])),
             )
             for name in (*required, *optional):
-                if not isinstance(row.get(name) or "", str):
+                if isinstance(cell := row.get(name), Unclear):
                     raise LensError(
-                        f"In {where}, {name!r} has become a date or time. Format the column as "
-                        "text, and type it again."
+                        f"In {where}, {name!r} is {cell.what}. Format the column as text, and type "
+                        "it again."
                     )
             if list(map(_column_name, cells)) != names:
                 yield where, row

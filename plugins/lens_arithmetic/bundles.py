@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
+import safetensors.torch
 from torch import Tensor
 
 import lens_binding as lb
 from lens_arithmetic.decoder import Decision, Decoder
+from lens_arithmetic.network import initial_weights
 
 
 @lb.storable
@@ -72,7 +74,9 @@ def _strictly_loaded(path: Path) -> Bundle:
         bundle.save(Path(folder, "again"))
         if _contents(path) != _contents(Path(folder, "again")):
             raise lb.LensError(f"{path} holds a forbidden field or tensor.")
-    if not all(x.is_floating_point() for x in bundle.activations):
+    if any(set(network) != set(initial_weights(1, 1)) for network in bundle.decoder.networks):
+        raise lb.LensError(f"{path} holds a forbidden field among the decoder's weights.")
+    if not all(x.is_floating_point() for x in safetensors.torch.load_file(path).values()):
         raise lb.LensError(f"{path} holds a forbidden tensor of integers.")
     return bundle
 

@@ -44,8 +44,14 @@ class Batch(NamedTuple):
 
 
 def fit_decoder(
-    prompts: Sequence[Tensor], labels: Sequence[Labels], epochs: int, seed: int, networks: int = 1
+    prompts: Sequence[Tensor],
+    labels: Sequence[Labels],
+    epochs: int,
+    seed: int,
+    networks: int = 1,
+    rare: Sequence[tuple[Tensor, Labels]] = (),
 ) -> Decoder:
+    """The `rare` prompts teach only the reader of chunks."""
     deviation, mean = torch.std_mean(
         torch.cat([unit_length(x) for x in prompts[:: 1 + len(prompts) // 1000]]), 0
     )
@@ -59,8 +65,10 @@ def fit_decoder(
         Batch.of([blank.standardised(x) for x, _ in group], [own for _, own in group])
         for group in groups
     ]
-    digits = torch.cat([batch.x[batch.tags > OUTSIDE][:, -1] for batch in batches]).float()
-    chunks = _discriminant(digits, [c for group in groups for _, own in group for c in own.chunks])
+    digits = [batch.x[batch.tags > OUTSIDE][:, -1].float() for batch in batches]
+    digits += [blank.standardised(x)[own.tags > OUTSIDE, -1] for x, own in rare]
+    in_order = [own for group in (*groups, rare) for _, own in group]
+    chunks = _discriminant(torch.cat(digits), [chunk for own in in_order for chunk in own.chunks])
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(seed)
         trained = [_trained(batches, epochs, rng) for _ in range(networks)]

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,6 +20,7 @@ from lens_arithmetic.requests import Numbers, Request, any_length, kinds_of_sile
 PREFIX, SUFFIX = "Question: ", "\nAnswer:"
 NOT_DIGIT = re.compile(r"[^0-9]")
 NO_LABEL = -100
+RARE_WORDINGS = ("Take {} times {}", "gcd({},{})")
 
 Chunk = tuple[int, int]
 """A token's digits: how many, and their value."""
@@ -112,3 +113,16 @@ def covering_numbers(lens: lb.Lens) -> Numbers:
         return rng.choice(waiting[spaced].pop())
 
     return draw
+
+
+def rare_chunks(lens: lb.Lens, labels: Sequence[Labels]) -> list[Request]:
+    """Prompts with every token of digits that these lack, lest GPT-2's 10000 be read as 1000."""
+    seen = Counter(chunk for own in labels for chunk in own.chunks)
+    pieces = (lens.decode([id_]) for id_ in range(lens.shape.d_vocab))
+    numbers = sorted({piece.strip() for piece in pieces if re.fullmatch(r" ?[0-9]+", piece)})
+    rare = [number for number in numbers if seen[len(number), int(number)] < len(RARE_WORDINGS)]
+    return [
+        Request(wording.format(*pair), None, "rare chunks", wording)
+        for wording in RARE_WORDINGS
+        for pair in zip(rare, rare[1:] + rare[:1], strict=True)
+    ]

@@ -10,7 +10,7 @@ from torch import Tensor
 import lens_binding as lb
 from lens_arithmetic.decoder import Decision, Decoder, unit_length
 from lens_arithmetic.fitting import calibrated, fit_decoder
-from lens_arithmetic.reading import Labels, activations, framed
+from lens_arithmetic.reading import Labels, activations, framed, rare_chunks
 from lens_arithmetic.requests import Request
 
 AT_ONCE = 2000  # prompts whose activations are held
@@ -37,11 +37,9 @@ class Route(lb.Saved):
         networks: int = 1,
     ) -> "Route":
         """The negatives, of other templates, set the threshold."""
-        prompts = framed(lens, [request.text for request in training])
-        labels = list(map(Labels.of, training, prompts))
-        parts = (prompts[start : start + AT_ONCE] for start in range(0, len(prompts), AT_ONCE))
-        held = [unit_length(x).half() for part in parts for x in activations(lens, part, layers)]
-        decoder = fit_decoder(held, labels, epochs, seed, networks)
+        held, labels = _labelled(lens, training, layers)
+        rare = list(zip(*_labelled(lens, rare_chunks(lens, labels), layers), strict=True))
+        decoder = fit_decoder(held, labels, epochs, seed, networks, rare)
         decisions = cls(decoder, tuple(layers), lens.name).decide(lens, [r.text for r in negatives])
         return cls(calibrated(decoder, decisions), tuple(layers), lens.name)
 
@@ -77,6 +75,18 @@ class Route(lb.Saved):
             tables={"answers": table},
             figures=[draw_reading(lens, texts, decisions)],
         )
+
+
+def _labelled(
+    lens: lb.Lens, requests: Sequence[Request], layers: Sequence[int]
+) -> tuple[list[Tensor], list[Labels]]:
+    held, labels = list[Tensor](), list[Labels]()
+    for start in range(0, len(requests), AT_ONCE):
+        part = requests[start : start + AT_ONCE]
+        prompts = framed(lens, [request.text for request in part])
+        held += [unit_length(x).half() for x in activations(lens, prompts, layers)]
+        labels += map(Labels.of, part, prompts)
+    return held, labels
 
 
 def native_answers(lens: lb.Lens, texts: Sequence[str]) -> list[str]:

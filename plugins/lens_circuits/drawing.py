@@ -45,7 +45,7 @@ def draw_circuit(lens: lb.Lens, circuit: Circuit, prompt: Any) -> lb.Figure:
         text=nodes,
         customdata=nodes,
         mode="markers+text",
-        marker={"size": 36, "color": "white", "line": {"color": "#1b2430", "width": 1}},
+        marker={"size": 40, "color": "white", "line": {"color": "#1b2430", "width": 1}},
         textfont_size=11,
         hoverinfo="text",
         showlegend=False,

@@ -22,7 +22,7 @@ from lens_arithmetic.files import read_requests
 from lens_arithmetic.fitting import calibrated, fit_decoder
 from lens_arithmetic.grading import is_right, parse, says_answer
 from lens_arithmetic.interchange import interchange
-from lens_arithmetic.reading import Labels, covering_numbers, framed
+from lens_arithmetic.reading import Labels, covering_numbers, framed, rare_chunks
 from lens_arithmetic.requests import TEMPLATES, Operand, templates_digest
 
 SPLITS = ("training", "validation", "test")
@@ -228,3 +228,11 @@ def test_bad_rows():
     }.items():
         with pytest.raises(lb.LensError, match=message):
             read_requests([row])
+
+
+@pytest.mark.hub
+def test_every_token_of_digits_is_taught(pretrained):
+    lens = pretrained("openai-community/gpt2")
+    requests = rare_chunks(lens, [])
+    labels = map(Labels.of, requests, framed(lens, [request.text for request in requests]))
+    assert {(5, 10_000), (6, 200_000), (3, 7)} <= {chunk for own in labels for chunk in own.chunks}

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import pandas as pd
 import pytest
 import torch
 
@@ -26,6 +27,10 @@ class Doing(lb.Study):
 
 def unseeded(lens):
     return {"metrics": {"draw": torch.rand(1)}}
+
+
+def unseeded_text(lens):
+    return {"tables": {"Drawn": pd.DataFrame({"text": [str(torch.rand(3))]})}}
 
 
 def centred_by_batch(lens):
@@ -56,6 +61,7 @@ def leaving_an_edit(lens):
     [
         (lambda lens: {}, []),
         (unseeded, ["repeatable by seed", "unchanged by batching and padding"]),
+        (unseeded_text, ["repeatable by seed", "unchanged by batching and padding"]),
         (centred_by_batch, ["unchanged by batching and padding"]),
         (hooking_past_the_stop, ["every hook fired"]),
         (leaving_a_hook, ["the model restored"]),

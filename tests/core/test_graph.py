@@ -9,6 +9,7 @@ import torch
 import lens_binding as lb
 import plain
 import tiny
+from lens_binding.engine.tuning import RATES
 
 PAIRS = lb.Pairs(
     clean=["When Mary and John left, John gave a book to", "Then Tom met Anna and"],
@@ -152,6 +153,19 @@ def test_cutting_one_edge(each_lens, oracles):
         masks[-1].loc[path] = False
     expected = [[o.score({r: -o.change(s)}, o.clean) for s, r in PATHS] for o in oracles]
     np.testing.assert_allclose(graph.score(PAIRS, masks), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "neox"])
+def test_tuning_follows_the_gradient_inside_the_circuit(architecture):
+    graph = tiny.lens(architecture).graph()
+    start = abs(graph.attribute(PAIRS, steps=1))
+    slopes = (graph.tune(PAIRS, start, [150], goal="raise") - start) / RATES["raise"]
+    kept = 1.0 * (start >= np.sort(start.fillna(-1), axis=None)[-150])
+    for path in [("embed", "0.1 k"), ("embed", "mlp 1"), ("mlp 0", "2.0 v")]:
+        step = 0 * kept
+        step.loc[path] = 0.02
+        ahead, behind = graph.score(PAIRS, [kept + step, kept - step]).mean("example")
+        assert slopes.loc[path] == pytest.approx(float(ahead - behind) / 0.04, rel=0.02, abs=2e-4)
 
 
 def test_the_edges_follow_the_architecture(each_lens, architecture):

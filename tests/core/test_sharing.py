@@ -60,7 +60,9 @@ def test_a_workbook_reads_as_it_was_typed(tmp_path):
         ({"one": [["a", "b"]], "two": [["b", "a"]]}, r"\['one', 'two'\] all have"),
         ({"one": [["a", "c"]]}, "No sheet has the columns a, b"),
         ({"one": [["a", "b", "A"], [1, 2, 3]]}, "two columns named 'a'"),
-        ({"one": [["a", "b"], [1, datetime.date(2020, 1, 2)]]}, "row 2 .* has become a date"),
+        ({"one": [["a", "b"], [1, datetime.date(2020, 1, 2)]]}, "row 2 .* is a date"),
+        ({"one": [["a", "b"], [1, "#NAME?"]]}, "is the error #NAME"),
+        ({"one": [["a", "b"], [1, "=1+1"]]}, "never worked out"),
         ({"one": [["a", "b"], [1]]}, "row 2 .* has an empty 'b'"),
     ],
 )
@@ -118,7 +120,12 @@ def test_exported_text_is_no_formula(tmp_path):
             ["北京", "1"],
             ["'=1+1", "2"],
         ]
-    assert pd.read_csv(tmp_path / "paper/claims.csv").value.tolist() == [5.5]
+    words = openpyxl.load_workbook(tmp_path / "paper/tables.xlsx")["table-1-words"]["A"]
+    assert [(c.value, c.data_type) for c in words[2::2]] == [("007", "s"), ("=1+1", "s")]
+    claims = pd.read_csv(tmp_path / "paper/claims.csv")
+    assert claims[["value", "controls: nothing", "published: value"]].values.tolist() == [
+        [5.5, 0, 5]
+    ]
     assert main(["export", str(STORED), str(tmp_path / "paper")]) == 2
 
 

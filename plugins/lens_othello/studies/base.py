@@ -43,6 +43,7 @@ class BoardStudy(lb.Study):
     """Of a linear probe's fit. A factored probe takes three times as many."""
 
     default_model: ClassVar[str] = SMALL
+    check_model: ClassVar[str | None] = SMALL
 
     @staticmethod
     def find_model(name: str) -> Any:
