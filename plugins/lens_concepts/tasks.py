@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import lens_binding as lb
+from lens_concepts.steering import Step
 from lens_concepts.tables import Example, read_examples
 
 
@@ -26,10 +27,14 @@ class TaskVector(lb.Saved):
     subspace: lb.Subspace
     """Along what the demonstrations add. Its origin is the zero-shot state."""
     state: Float[Tensor, " d_model"]
+    adds: bool = False
+    """Add what the demonstrations add, and so keep what the state holds of the query."""
 
     def recipe(self) -> lb.Recipe:
         """For a prompt that `ask` wrote."""
-        return lb.Recipe(self.subspace.site, lb.Last(), Become(self.state, self.subspace))
+        step = Step(self.subspace, float((self.state - self.subspace.origin).norm()))
+        edit = step if self.adds else Become(self.state, self.subspace)
+        return lb.Recipe(self.subspace.site, lb.Last(), edit)
 
 
 def ask(query: str, shown: Sequence[Example] = ()) -> str:

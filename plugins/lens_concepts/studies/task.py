@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal
 
@@ -16,6 +16,7 @@ from lens_concepts.tasks import answers_rightly, ask, task_vectors
 from lens_concepts.vocabulary import direction_table
 
 VECTOR, ZERO_SHOT, FEW_SHOT, OTHER = "task vector", "zero-shot", "few-shot", "another task's vector"
+WAYS = {"replacing": False, "adding": True}
 CONSTANT = "always the commonest output"
 
 
@@ -50,13 +51,17 @@ class Task(lb.Study):
         vectors = task_vectors(
             lens, shown, range(lens.shape.n_layers), shots=self.shots, seed=self.seed
         )
+        tried = [
+            replace(vector, adds=adds) for adds in WAYS.values() for vector in vectors.values()
+        ]
         search = lens.scan(
             [ask(own.input) for own in validation],
-            {layer: vector.recipe() for layer, vector in vectors.items()},
+            [vector.recipe() for vector in tried],
             [f" {own.output}" for own in validation],
             metric="prob",
-        ).mean("example")
-        layer, rng = int(search.idxmax()), random.Random(self.seed)
+        ).values.mean(0)
+        chosen, rng = tried[search.argmax()], random.Random(self.seed)
+        layer = chosen.subspace.site.layer or 0
         rival = example(
             "gerund" if self.data is None and self.task != "gerund" else "previous-letter"
         )
@@ -65,10 +70,10 @@ class Task(lb.Study):
         alone = [ask(own.input) for own in test]
         taught = [ask(own.input, rng.sample(shown, min(self.shots, len(shown)))) for own in test]
         runs = {
-            VECTOR: (alone, [vectors[layer].recipe()]),
+            VECTOR: (alone, [chosen.recipe()]),
             ZERO_SHOT: (alone, []),
             FEW_SHOT: (taught, []),
-            OTHER: (alone, [other.recipe()]),
+            OTHER: (alone, [replace(other, adds=chosen.adds).recipe()]),
         }
         right = pd.DataFrame(
             {n: answers_rightly(lens, p, test, under) for n, (p, under) in runs.items()}
@@ -105,11 +110,14 @@ class Task(lb.Study):
         means = right.mean()
         floor = means[[ZERO_SHOT, CONSTANT]].max()
         gap = means[FEW_SHOT] - floor
-        curve = xr.DataArray([search.values], {"patch": [VECTOR], "layer": list(vectors)})
+        curve = xr.DataArray(
+            search.reshape(len(WAYS), -1), {"way": list(WAYS), "layer": list(vectors)}
+        )
         return lb.Result(
             title="A task vector",
-            summary=f"{len(shown)} examples made it, {len(validation)} chose layer {layer}, and "
-            f"{len(test)} test it by greedy answers.",
+            summary=f"{len(shown)} examples made it, {len(validation)} chose "
+            f"{list(WAYS)[chosen.adds]} it in layer {layer}, and {len(test)} test it by greedy "
+            "answers.",
             claims=lb.judge(evidence, self.seed),
             metrics={
                 "task_vector_accuracy": means[VECTOR],
@@ -119,13 +127,13 @@ class Task(lb.Study):
             },
             tables={
                 "Through the unembedding": direction_table(
-                    lens, torch.stack([vectors[layer].state, other.state]), [VECTOR, OTHER]
+                    lens, torch.stack([chosen.state, other.state]), [VECTOR, OTHER]
                 ),
                 "Right answers": pd.DataFrame(test).join(right),
             },
             figures=[
                 lb.Figure.lines("Choosing the layer", curve, "On validation.", label="probability")
             ],
-            objects={"task_vector": vectors[layer]},
+            objects={"task_vector": chosen},
             provenance=digest(self.examples),
         )
