@@ -18,7 +18,7 @@ import lens_binding as lb
 from sweeps import HEADS, make_pairs, tokens_and_metric, with_transformer_lens
 from timing import HEADER, compare
 
-SENDERS = [(1, 3), (4, 11), (7, 9)]
+SENDERS = [(0, 1)]  # which reaches every later layer
 SCREEN, LEADERS = 16, 10
 
 
