@@ -45,6 +45,7 @@ def contract(study: str | Study, lens: Lens | None = None, **params: Any) -> dic
     def run(lens: Lens) -> Result:
         return lens.run(dataclasses.replace(configured))
 
+    lens.logits([[0]])  # a bridge may attach hooks of its own in its first pass
     before = state(adapt(lens.model))
     with silent_hooks() as silent:
         first = run(lens)

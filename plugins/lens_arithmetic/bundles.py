@@ -76,7 +76,8 @@ def _strictly_loaded(path: Path) -> Bundle:
             raise lb.LensError(f"{path} holds a forbidden field or tensor.")
     if any(set(network) != set(initial_weights(1, 1)) for network in bundle.decoder.networks):
         raise lb.LensError(f"{path} holds a forbidden field among the decoder's weights.")
-    if not all(x.is_floating_point() for x in safetensors.torch.load_file(path).values()):
+    tensors = [*bundle.activations, *safetensors.torch.load_file(path).values()]
+    if not all(x.is_floating_point() for x in tensors):
         raise lb.LensError(f"{path} holds a forbidden tensor of integers.")
     return bundle
 

@@ -81,7 +81,7 @@ def parts(rows: Sequence[Row], shares: Sequence[int], seed: int) -> list[list[Ro
     return [[rows[i] for i in part] for part in lb.split(range(len(rows)), shares, seed)]
 
 
-def contrast_units(contrasts: Sequence[Contrast]) -> list[int]:
+def contrast_units(contrasts: Sequence[tuple[str, str]]) -> list[int]:
     """Pairs that share a text, even by way of others, are one unit."""
     texts, distinct = pd.factorize(pd.Series([text for pair in contrasts for text in pair]))
     links = coo_array(

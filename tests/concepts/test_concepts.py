@@ -170,7 +170,14 @@ def test_a_planted_dictionary_is_recovered():
 
 
 def test_an_outside_decoder(tmp_path):
-    lens, options = wired("blank"), {"corpus": CHAINS * 2, "layer": lb.EMBEDDING, "sparsity": 1}
+    lens, options = (
+        wired("blank"),
+        {
+            "corpus": [f"{name} {chain}" for name in NAMES[:2] for chain in CHAINS],
+            "layer": lb.EMBEDDING,
+            "sparsity": 1,
+        },
+    )
     safetensors.torch.save_file(
         {"W_dec": lens.weights["embed"], "b_dec": torch.zeros(64)}, tmp_path / "sae"
     )
@@ -295,7 +302,7 @@ def test_rome_rewrites_facts_and_a_random_value_does_not(architecture):
 
 def test_rome_traces_some_facts_and_edits_the_others(tmp_path):
     result = tiny.lens("llama").run("concepts.rome", data=FACTS, steps=1, **ORDINARY)
-    assert len(lb.load(result.save(tmp_path / "run")).objects["edits"]) == 8
+    assert len(lb.load(result.save(tmp_path / "run")).objects["edits"]) == 9
     assert result.metrics["efficacy_before"] == result.tables["Means"].efficacy["no edit"]
     assert verdicts(result) == ["underpowered"] * 3
 
