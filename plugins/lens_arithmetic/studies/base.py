@@ -29,13 +29,14 @@ class RouteStudy(lb.Study):
     """How many of each to test on, from the locked templates."""
     depths: tuple[float, ...] = (0.33, 0.67)
     """The layers that are read, as shares of the model's depth. Chunks are read in the last."""
-    epochs: int = 8
+    epochs: int = 24
     networks: int = 1
     """How many are fitted and averaged."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "full": {
             "n_train": 16_000,
+            "epochs": 8,
             "networks": 3,
             "n_validation": 3000,
             "positives": 1600,
