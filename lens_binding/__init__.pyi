@@ -84,6 +84,7 @@ from .stimuli.spacing import spaced_answer as spaced_answer
 from .stimuli.table import has_column as has_column
 from .stimuli.table import read_table as read_table
 from .study import Data as Data
+from .study import Presets as Presets
 from .study import Study as Study
 from .tracing import Aligned as Aligned
 from .tracing import confirm_trace as confirm_trace

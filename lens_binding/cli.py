@@ -93,14 +93,12 @@ def _new(options: Any) -> int:
 
 
 def _check(options: Any) -> int:
-    preset = "tiny" if "tiny" in registry.find(options.study).presets else None
-    study = _parse_study(options.study, options.flags, preset)
+    study = _parse_study(options.study, options.flags, "tiny")
 
     from lens_binding.contract import contract
     from lens_binding.lens import attach
 
-    model = options.model or study.check_model
-    faults = contract(study, attach(study.find_model(model)) if model else None)
+    faults = contract(study, attach(study.find_model(options.model)) if options.model else None)
     for name, fault in faults.items():
         print(f"FAILED  {name}: {fault}" if fault else f"passed  {name}")
     return int(any(faults.values()))

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from lens_binding import registry
 from lens_binding.errors import LensError
 from lens_binding.lens import Lens, attach
 from lens_binding.model.loading import adapt
@@ -38,9 +37,11 @@ def check_study(study: str | Study, lens: Lens | None = None, **params: Any) -> 
 
 
 def contract(study: str | Study, lens: Lens | None = None, **params: Any) -> dict[str, str | None]:
-    """Each check, and its fault if it has one. A named study runs at any `tiny` preset."""
-    is_tiny = isinstance(study, str) and "tiny" in registry.find(study).presets
-    configured, lens = configure(study, "tiny" if is_tiny else None, params), lens or tiny_lens()
+    """Each check, and its fault if it has one. A named study runs at its `tiny` preset."""
+    configured = configure(study, "tiny" if isinstance(study, str) else None, params)
+    if lens is None and configured.check_model:
+        lens = attach(configured.find_model(configured.check_model), progress=False)
+    lens = lens or tiny_lens(words=configured.check_words)
 
     def run(lens: Lens) -> Result:
         return lens.run(dataclasses.replace(configured))

@@ -26,6 +26,8 @@ Data = Annotated[
 ]
 """The type of a study's `data` field: a file on the command line, and any value from Python."""
 
+Presets = Mapping[str, Mapping[str, Any]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Study(ABC):
@@ -37,8 +39,11 @@ class Study(ABC):
     default_model: ClassVar[str] = "openai-community/gpt2"
     check_model: ClassVar[str | None] = None
     """For `lens-binding check`, if a tiny random language model will not do."""
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"full": {}}
-    """Named sets of parameters. "full" holds the sizes behind the study's recorded results."""
+    check_words: ClassVar[Collection[str]] = ()
+    """The words for which that tiny model needs a token each."""
+    presets: ClassVar[Presets] = {}
+    """Named sets of parameters: "full" for the sizes behind the study's recorded results, and
+    "tiny" for `lens-binding check`. Where either is left out, it is the defaults."""
 
     @abstractmethod
     def run(self, lens: Any) -> Result:
@@ -75,9 +80,10 @@ class Study(ABC):
 
 
 def preset_values(study: type[Study], preset: str | None) -> Mapping[str, Any]:
-    if preset is not None and preset not in study.presets:
-        raise unknown("preset", preset, study.presets or ["(this study has none)"])
-    return study.presets[preset] if preset else {}
+    presets: Presets = {"full": {}, "tiny": {}, **study.presets}
+    if preset is not None and preset not in presets:
+        raise unknown("preset", preset, presets)
+    return presets[preset] if preset else {}
 
 
 def configure(study: str | Study, preset: str | None, params: Mapping[str, Any]) -> Study:

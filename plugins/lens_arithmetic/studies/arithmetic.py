@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import compress
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import lens_binding as lb
 from lens_arithmetic.bundles import Bundle
 from lens_arithmetic.grading import graded, is_right, parse, rates, says_answer
 from lens_arithmetic.route import draw_reading, native_answers
-from lens_arithmetic.studies.base import RouteStudy
+from lens_arithmetic.studies.base import FULL, TINY, RouteStudy
 
 BUNDLED, DRAWN = 16, 8
 MOST_FALSE_FIRES = 0.01
@@ -23,6 +24,8 @@ class Arithmetic(RouteStudy):
 
     native: int = 100
     """How many of the requests the model also answers for itself."""
+
+    presets: ClassVar[lb.Presets] = {"full": FULL, "tiny": TINY | {"native": 2}}
 
     def check(self) -> None:
         self.require(native=1)

@@ -1,10 +1,10 @@
 """What the route's studies share: their requests, their fitting and their manifest."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import lens_binding as lb
 from lens_arithmetic import bundles
@@ -14,6 +14,15 @@ from lens_arithmetic.requests import TEMPLATES, Request, generate, templates_dig
 from lens_arithmetic.route import Route
 
 POSITIVE_SHARE = 0.35  # the requests with unfit operands teach the gate its operations too
+FULL = {
+    "n_train": 16_000,
+    "epochs": 8,
+    "networks": 3,
+    "n_validation": 3000,
+    "positives": 1600,
+    "negatives": 3200,
+}
+TINY = {"n_train": 40, "epochs": 1, "n_validation": 8, "positives": 4, "negatives": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,17 +41,6 @@ class RouteStudy(lb.Study):
     epochs: int = 24
     networks: int = 1
     """How many are fitted and averaged."""
-
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "full": {
-            "n_train": 16_000,
-            "epochs": 8,
-            "networks": 3,
-            "n_validation": 3000,
-            "positives": 1600,
-            "negatives": 3200,
-        }
-    }
 
     def check(self) -> None:
         self.require(n_train=20, n_validation=1, positives=4, negatives=1, epochs=1, networks=1)

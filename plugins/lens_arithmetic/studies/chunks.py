@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -32,6 +32,8 @@ class Chunks(lb.Study):
     """The lengths of the numbers, in chunks."""
     n: int = 200
     """How many subtractions of each length."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"chunks": (2,), "n": 12}}
 
     def check(self) -> None:
         self.require(n=12)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from lens_arithmetic.grading import is_right, parse
 from lens_arithmetic.interchange import interchange
 from lens_arithmetic.reading import framed, sites
 from lens_arithmetic.requests import Request, generate
-from lens_arithmetic.studies.base import RouteStudy
+from lens_arithmetic.studies.base import FULL, TINY, RouteStudy
 
 ROUTE, EMBEDDINGS, UNTRAINED = "the route", "embeddings", "untrained model"
 DIGIT_NAMES = [f"{name}, {place}" for name in "ab" for place in ("1000s", "100s", "10s", "units")]
@@ -27,6 +28,8 @@ class Controls(RouteStudy):
 
     pairs: int = 60
     """How many generated requests of each operation are tried for the interchange."""
+
+    presets: ClassVar[lb.Presets] = {"full": FULL, "tiny": TINY | {"pairs": 2}}
 
     def check(self) -> None:
         self.require(pairs=1)

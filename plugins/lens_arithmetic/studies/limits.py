@@ -3,6 +3,7 @@
 import random
 import re
 from dataclasses import dataclass
+from typing import ClassVar
 
 import pandas as pd
 
@@ -21,6 +22,8 @@ class Limits(lb.Study):
     digits: tuple[int, ...] = (1, 2, 3, 4, 6, 10)
     n: int = 30
     """How many problems of each kind."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"digits": (1, 2), "n": 2}}
 
     def check(self) -> None:
         self.require(n=1)

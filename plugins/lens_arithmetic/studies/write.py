@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -29,6 +30,8 @@ class Write(lb.Study):
     """How many products. A third choose each method's strength."""
     depth: float = 0.8
     """Where to write, as a share of the model's depth."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"n": 3}}
 
     def check(self) -> None:
         self.require(n=3)

@@ -1,6 +1,6 @@
 """What the studies share: where their discourses come from, and how they are split."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from lens_cells.stimuli.case import Query
 from lens_cells.stimuli.discourse import Discourse
 from lens_cells.stimuli.files import read_discourses
 from lens_cells.stimuli.generator import Design, Form
+from lens_cells.stimuli.vocabulary import CITIES, NAMES
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GENERATOR_ONLY = ("context", "variant", "entities", "relations", "filler", "gap", "mask")
@@ -30,6 +31,7 @@ class DiscourseStudy(Design, lb.Study):
     """Leave out attributes that are missing from their text or occur twice, and do not refuse."""
 
     default_model: ClassVar[str] = SMALL_MODEL
+    check_words: ClassVar[Collection[str]] = (*NAMES, *CITIES)
 
     def check(self) -> None:
         self.require(entities=2, relations=2, filler=0, gap=1)

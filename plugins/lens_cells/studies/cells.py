@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import pandas as pd
 import torch
@@ -32,6 +33,8 @@ class Cells(DiscourseStudy):
     """The highest rank to try."""
     spacing: tuple[float, ...] = (0.0, 1.0, 5.0, 6.0, 15.0, 16.0, 20.0, 21.0)
     """Hand-set values for indices 1, 2, …, to compare with even spacing."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"n": 12, "ranks": 3}}
 
     def check(self) -> None:
         self.require(n=6, ranks=1)

@@ -37,6 +37,7 @@ class Heads(QuizStudy):
     """How many random sets each control averages."""
 
     default_model: ClassVar[str] = ABLE_MODEL
+    presets: ClassVar[lb.Presets] = {"tiny": {"n_fit": 2, "n_test": 2, "top": 2, "draws": 1}}
 
     def check(self) -> None:
         self.require(n_fit=1, n_test=1, top=1, draws=1)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import plotly.graph_objects as go
@@ -32,6 +33,8 @@ class Landscape(QuizStudy):
     """The band of layers to edit, as shares of the model's depth."""
     strength: float = 1.0
     """How much of the way to each point to move. The paper's −0.4 moves away from it."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"n_fit": 6, "samples": 1, "resolution": 1}}
 
     def check(self) -> None:
         self.require(n_fit=2, samples=1, resolution=1)

@@ -44,6 +44,9 @@ class Monitoring(lb.Study):
     hessian_rank: int = 12
 
     default_model: ClassVar[str] = SMALL_MODEL
+    presets: ClassVar[lb.Presets] = {
+        "tiny": {"n_fit": 12, "n_test": 2, "hessian_prompts": 1, "hessian_rank": 1}
+    }
 
     def check(self) -> None:
         self.require(entities=2, n_fit=12, n_test=1, hessian_prompts=1, hessian_rank=1)

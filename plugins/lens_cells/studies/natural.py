@@ -33,6 +33,7 @@ class Natural(lb.Study):
     """How many subspaces each control averages."""
 
     default_model: ClassVar[str] = SMALL_MODEL
+    presets: ClassVar[lb.Presets] = {"tiny": {"ranks": 2}}
 
     def check(self) -> None:
         self.require(ranks=1, draws=1)

@@ -26,6 +26,9 @@ class Perturb(QuizStudy):
     """How many subspaces each control averages."""
 
     default_model: ClassVar[str] = ABLE_MODEL
+    presets: ClassVar[lb.Presets] = {
+        "tiny": {"n_fit": 4, "n_test": 2, "rank": 2, "strengths": (0.5,)}
+    }
 
     def check(self) -> None:
         self.require(n_fit=2, n_test=1, rank=1, draws=1)

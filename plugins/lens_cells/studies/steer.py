@@ -52,6 +52,17 @@ class Steer(QuizStudy):
     """How many random directions each control averages."""
 
     default_model: ClassVar[str] = ABLE_MODEL
+    presets: ClassVar[lb.Presets] = {
+        "tiny": {
+            "n_fit": 4,
+            "n_validation": 1,
+            "n_test": 2,
+            "rank": 2,
+            "depths": (0.45,),
+            "scales": (1.0,),
+            "draws": 1,
+        }
+    }
 
     def check(self) -> None:
         self.require(from_relation=1, n_fit=2, n_validation=1, n_test=1, rank=1, draws=1)

@@ -26,6 +26,9 @@ class Trace(QuizStudy):
     """How many random subspaces it must beat."""
 
     default_model: ClassVar[str] = ABLE_MODEL
+    presets: ClassVar[lb.Presets] = {
+        "tiny": {"depth": 0.4, "rank": 2, "n_fit": 4, "n_test": 2, "top": 2, "draws": 1}
+    }
 
     def check(self) -> None:
         self.require(rank=1, n_fit=2, n_test=1, top=1, draws=1)

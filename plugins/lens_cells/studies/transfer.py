@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import ClassVar, Literal, get_args
 
 import numpy as np
 import torch
@@ -43,6 +43,8 @@ class Transfer(DiscourseStudy):
     rank: int = 15
     layer: int | None = None
     """By default, the one that decodes the first condition's validation split best."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"over": ("form",), "n": 6, "rank": 2}}
 
     def check(self) -> None:
         self.require(n=6, rank=1)

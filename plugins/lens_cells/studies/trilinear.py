@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -59,6 +59,8 @@ class Trilinear(DiscourseStudy):
     ranks: tuple[int, ...] = (2, 3, 4)
     """The widths to try for the entity and relation embeddings."""
     steps: int = 150
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"n": 12, "folds": 3, "ranks": (2,), "steps": 5}}
 
     def check(self) -> None:
         self.require(n=6, folds=3, steps=1)

@@ -1,7 +1,7 @@
 """The `circuits` study."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import lens_binding as lb
 from lens_circuits import views
@@ -26,6 +26,8 @@ class Circuits(PairStudy):
     _: KW_ONLY
     screen: int | None = None
     """Estimate every head's effect from one gradient, and patch only so many of the largest."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"n": 8, "top": 2, "draws": 2}}
 
     def check(self) -> None:
         self.require(top=1, draws=1, **({} if self.screen is None else {"screen": self.top}))

@@ -1,6 +1,7 @@
 """Previous-token, duplicate-token and induction heads."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,8 @@ class Detect(lb.Study):
     """How many random tokens are repeated."""
     top: int = 3
     """How many heads of each kind to confirm."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"n": 2, "length": 5, "top": 1}}
 
     def check(self) -> None:
         self.require(n=1, length=3, top=1)

@@ -1,6 +1,7 @@
 """Who writes the answer straight into the logits, and at what depth can it be read?"""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ class Direct(PairStudy):
 
     top: int = 5
     """How many heads and MLPs to confirm."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"n": 8, "top": 2}}
 
     def check(self) -> None:
         self.require(top=1)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -32,6 +32,8 @@ class Edges(PairStudy):
     """In place of so many, keep the edges whose EAP-IG score is this large."""
     draws: int = 2
     """How many random rankings the control averages."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"n": 4, "steps": 2, "size": 10, "draws": 1}}
 
     def check(self) -> None:
         self.require(steps=2, epochs=0, size=1, draws=1)

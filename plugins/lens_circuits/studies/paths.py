@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import xarray as xr
@@ -34,6 +35,8 @@ class Paths(PairStudy):
     """How many steps to go back from the logits."""
     top: int = 4
     """How many senders each step keeps."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"n": 4, "top": 2}}
 
     def check(self) -> None:
         self.require(depth=1, top=1)

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import xarray as xr
@@ -32,6 +33,8 @@ class Bridge(lb.Study):
     """How many random sequences find the heads. As many test the copying."""
     draws: int = 2
     """How many random subspaces the controls average."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"heads": 2, "n": 2, "draws": 1}}
 
     def check(self) -> None:
         self.require(heads=1, n=1, draws=1, **({} if self.rank is None else {"rank": 1}))

@@ -1,6 +1,7 @@
 """Are activations sparse in an over-complete dictionary?"""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -34,6 +35,8 @@ class Sparse(CorpusStudy):
     """An outside decoder, in place of a learned one: a matrix, or a safetensors file."""
     passages: int = 256
     """How many passages to use. A sixth are for testing."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"passages": 16, "atoms": 8, "sparsity": 2}}
 
     def check(self) -> None:
         self.require(sparsity=1, **({} if self.atoms is None else {"atoms": 1}))

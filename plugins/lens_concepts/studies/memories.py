@@ -1,6 +1,7 @@
 """Do an MLP's keys and values belong together?"""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,8 @@ class Memories(CorpusStudy):
     """Whose largest sub-updates are listed."""
     passages: int = 128
     """How many passages to search."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"passages": 8}}
 
     def run(self, lens: lb.Lens) -> lb.Result:
         layer = at_depth(lens, 5 / 6) if self.layer is None else self.layer

@@ -27,6 +27,8 @@ class Merge(CorpusStudy):
     """Texts like those that it was tuned on, one a line. By default, an assistant's replies."""
 
     default_model: ClassVar[str] = "HuggingFaceTB/SmolLM2-135M"
+    check_model: ClassVar[str | None] = default_model  # which `tuned` was made from
+    presets: ClassVar[lb.Presets] = {"tiny": {"passages": 2}}
 
     def texts(self) -> list[str]:
         return list(

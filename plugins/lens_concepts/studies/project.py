@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -41,6 +42,8 @@ class Project(CorpusStudy):
     """How many random projections the control averages."""
     passages: int = 48
     """How many passages measure the perplexity. A third help to choose the edit."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"passages": 2, "ranks": (1,), "draws": 1}}
 
     @cached_property
     def contrasts(self) -> list[Contrast]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -30,6 +31,8 @@ class Rome(CorpusStudy):
     """Of the search for each new value."""
     passages: int = 256
     """How many passages give the keys' second moment."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"passages": 8, "steps": 1}}
 
     @cached_property
     def facts(self) -> list[Fact]:

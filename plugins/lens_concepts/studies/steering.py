@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -171,6 +171,8 @@ class Concepts(SteeringStudy):
     layers: tuple[int, ...] = ()
     """The layers to try. By default three, about the middle."""
 
+    presets: ClassVar[lb.Presets] = {"tiny": {"passages": 2, "scales": (0.5,), "draws": 1}}
+
     def candidates(
         self, lens: lb.Lens, training: Sequence[Contrast], validation: Sequence[Contrast]
     ) -> dict[str, Candidate]:
@@ -182,6 +184,8 @@ class Concepts(SteeringStudy):
 @dataclass(frozen=True, kw_only=True)
 class InContext(SteeringStudy):
     """Steer every layer with an in-context vector, keeping each activation's norm."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"passages": 2, "scales": (0.5,), "draws": 1}}
 
     def candidates(
         self, lens: lb.Lens, training: Sequence[Contrast], validation: Sequence[Contrast]
@@ -197,6 +201,10 @@ class Intervention(SteeringStudy):
     """How many heads to try shifting: at most half of the model's."""
     scales: tuple[float, ...] = (1.0, 2.0, 4.0, 8.0)
     """The shifts to try, in standard deviations."""
+
+    presets: ClassVar[lb.Presets] = {
+        "tiny": {"passages": 2, "scales": (1.0,), "draws": 1, "heads": (2,)}
+    }
 
     def check(self) -> None:
         if not self.heads or min(self.heads) < 1:

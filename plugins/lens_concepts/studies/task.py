@@ -31,6 +31,7 @@ class Task(lb.Study):
     shots: int = 5
 
     default_model: ClassVar[str] = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    presets: ClassVar[lb.Presets] = {"tiny": {"shots": 1}}
 
     @cached_property
     def examples(self) -> list[Example]:

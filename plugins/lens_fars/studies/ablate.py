@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -26,6 +27,8 @@ class Ablate(EditStudy):
     corpus: lb.Data = None
     """Unrelated text, a passage a line. By default it is sampled from the model."""
     passages: int = 48
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"passages": 2}}
 
     def check(self) -> None:
         self.require(passages=2)

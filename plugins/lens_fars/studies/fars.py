@@ -40,6 +40,7 @@ class Fars(FormStudy):
     """Permutations for RSA inside the subspace, which is fitted anew to each."""
 
     default_model: ClassVar[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    presets: ClassVar[lb.Presets] = {"tiny": {"draws": 20, "refits": 2}}
 
     def check(self) -> None:
         self.require(draws=1, refits=1)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import xarray as xr
@@ -26,6 +26,8 @@ class Models(FormStudy):
     pooling: Pooling = "last"
     draws: int = 999
     """How many times whole concepts are permuted."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"draws": 20}}
 
     def check(self) -> None:
         self.require(draws=1)

@@ -1,6 +1,7 @@
 """Which heads write the concept subspace, and which read it?"""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ class Trace(FormStudy):
     top: int = 5
     draws: int = 3
     """How many random subspaces it must beat."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"top": 2, "draws": 1}}
 
     def check(self) -> None:
         self.require(top=1, draws=1)

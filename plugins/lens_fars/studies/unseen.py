@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -28,6 +28,8 @@ class Unseen(FormStudy):
     repeats: int = 3
     """How many times each concept is held out at each size."""
     pooling: Pooling = "last"
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"repeats": 1}}
 
     def check(self) -> None:
         self.require(repeats=1)

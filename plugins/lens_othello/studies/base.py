@@ -19,6 +19,7 @@ from lens_othello.states import States
 # Streams of games, apart from those that trained the model.
 TRAIN, VALIDATION, TEST, REPEAT = 3, 4, 5, 6
 PAPER_SHARE = 0.6
+TINY = {"n_train": 20, "n_validation": 4, "n_test": 8, "steps": 5}
 
 
 def published(value: float, note: str) -> lb.Published:

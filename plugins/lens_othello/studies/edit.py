@@ -14,7 +14,7 @@ import lens_binding as lb
 from lens_othello import editing, pictures
 from lens_othello.cases import Cases, check_long_enough
 from lens_othello.editing import BoardEditor
-from lens_othello.studies.base import BoardStudy, digest
+from lens_othello.studies.base import TINY, BoardStudy, digest
 
 MOST_SQUARES = 4
 EMPHASES = np.arange(1, 11) / 10  # the paper's ten weights for each square, over the largest
@@ -48,7 +48,10 @@ class Edit(BoardStudy):
     penalty: float = 0.01
     """Keeps the probes from directions that read well but are too faint for the model to use."""
 
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"full": {"cases": 1000}}
+    presets: ClassVar[lb.Presets] = {
+        "full": {"cases": 1000},
+        "tiny": TINY | {"cases": 4, "scales": (0.2,), "emphases": 1},
+    }
 
     def check(self) -> None:
         self.require(cases=1, emphases=1, penalty=1e-9)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from lens_othello.games import Games
 from lens_othello.probing import SQUARES, Fitter, square_directions
 from lens_othello.sources import MODEL
 from lens_othello.states import States
-from lens_othello.studies.base import REPEAT, OneLayerStudy, digest, published
+from lens_othello.studies.base import REPEAT, TINY, OneLayerStudy, digest, published
 
 SHUFFLED = "shuffled squares"
 FITTED, RANDOM, FREE = "as fitted", "random gauge", "gauge-free"
@@ -38,6 +38,8 @@ class Geometry(OneLayerStudy):
     """How many games each probe is fitted to."""
     n_test: int = 200
     steps: int = 200
+
+    presets: ClassVar[lb.Presets] = {"tiny": TINY | {"repeats": 2}}
 
     def check(self) -> None:
         self.require(repeats=2)

@@ -16,7 +16,7 @@ import lens_binding as lb
 from lens_othello import pictures
 from lens_othello.probing import CLASS_NAMES, SQUARES, LayerProbes, cosines
 from lens_othello.states import States
-from lens_othello.studies.base import BoardStudy, digest, published
+from lens_othello.studies.base import TINY, BoardStudy, digest, published
 
 ONE_POINT = 0.01
 NO_FLIPS, UNTRAINED = "the moves, with no flips", "untrained model"
@@ -26,8 +26,9 @@ NO_FLIPS, UNTRAINED = "the moves, with no flips", "untrained model"
 class Othello(BoardStudy):
     """Read the board from an Othello-GPT, with linear and tensor-product probes."""
 
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "full": {"n_train": 6000, "n_test": 1000, "steps": 600}
+    presets: ClassVar[lb.Presets] = {
+        "full": {"n_train": 6000, "n_test": 1000, "steps": 600},
+        "tiny": TINY,
     }
 
     def run(self, lens: lb.Lens) -> lb.Result:

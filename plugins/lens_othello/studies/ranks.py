@@ -1,6 +1,5 @@
 """The rank sweep."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,7 +12,7 @@ import lens_binding as lb
 from lens_othello import factorising
 from lens_othello.probing import SQUARES, Fitter
 from lens_othello.states import States
-from lens_othello.studies.base import OneLayerStudy, digest, published
+from lens_othello.studies.base import TINY, OneLayerStudy, digest, published
 
 TPR = "bilinear TPR"
 SVDS = ["SVD", "centred SVD"]
@@ -27,8 +26,9 @@ class Ranks(OneLayerStudy):
     ranks: tuple[int, ...] = (8, 16, 32, 64)
     """Role ranks to try, besides role_rank."""
 
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "full": {"n_train": 4000, "n_test": 1000, "ranks": (8, 16, 24, 32, 40, 56, 64)}
+    presets: ClassVar[lb.Presets] = {
+        "full": {"n_train": 4000, "n_test": 1000, "ranks": (8, 16, 24, 32, 40, 56, 64)},
+        "tiny": TINY | {"ranks": (8,)},
     }
 
     def check(self) -> None:

@@ -1,6 +1,7 @@
 """Which heads write the discs' colours, and which read them?"""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -8,7 +9,7 @@ import lens_binding as lb
 from lens_othello.games import NEXT, OTHER, PLAYABLE, Games
 from lens_othello.probing import square_directions
 from lens_othello.states import prompts
-from lens_othello.studies.base import OneLayerStudy
+from lens_othello.studies.base import TINY, OneLayerStudy
 
 EARLIEST, LATEST = 8, 50  # moves, between which games branch
 
@@ -20,6 +21,8 @@ class Trace(OneLayerStudy):
     top: int = 5
     draws: int = 5
     """How many random subspaces it must beat."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": TINY | {"top": 2, "draws": 1}}
 
     def check(self) -> None:
         self.require(top=1, draws=1)
