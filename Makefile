@@ -4,7 +4,10 @@ PYTHON ?= python3
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-hooked lint
+# Where Colab installs the project from. After changing it, run `make address`.
+REPOSITORY = https://example.org/lens-binding.git
+
+.PHONY: demo test test-hooked tutorials address lint
 
 demo: $(VENV)/installed
 	$(BIN)/lens-binding run circuits
@@ -14,6 +17,13 @@ test: $(VENV)/installed
 
 test-hooked:
 	$(MAKE) test VENV=.venv-hooked
+
+tutorials: .venv/installed .venv-hooked/installed
+	.venv/bin/pytest --nbmake --durations 0 tutorials --ignore tutorials/circuits.ipynb
+	.venv-hooked/bin/pytest --nbmake --durations 0 tutorials/circuits.ipynb
+
+address:
+	perl -pi -e 's|(REPOSITORY = \\").*(\\")|$$1$(subst @,\@,$(REPOSITORY))$$2|' tutorials/*.ipynb
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

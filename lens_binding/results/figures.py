@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lens_binding.errors import LensError
+from lens_binding.results import report
 
 BLUE, RED, GREY = "#2563b0", "#c2412d", "#98a2b0"
 DIVERGING = [[0, RED], [0.5, "#fafafa"], [1, BLUE]]
@@ -23,6 +24,9 @@ class Figure:
 
     def __repr__(self) -> str:
         return f"Figure({self.title!r})"
+
+    def _repr_html_(self) -> str:
+        return report.framed(report.render({"figures": [self]}))
 
     def showing_attention(self, attention: "Figure") -> "Figure":
         """This plot, in which a click shows the head that a point's `customdata` names."""

@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import html
 import math
 from collections.abc import Mapping
 from functools import cache
@@ -27,6 +28,14 @@ def render(result: Mapping[str, Any]) -> str:
         bundles={library: _bundle(library) for library in libraries},
         table_rows=TABLE_ROWS,
         min_units=MIN_UNITS,
+    )
+
+
+def framed(page: str) -> str:
+    """For a notebook. A frame keeps the page's styles and scripts apart from the notebook's."""
+    return (
+        f'<iframe srcdoc="{html.escape(page)}" title="Lens Binding report" '
+        'style="width:100%;height:900px;border:0"></iframe>'
     )
 
 

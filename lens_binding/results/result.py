@@ -1,6 +1,5 @@
 """What a study found."""
 
-import html
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -55,11 +54,7 @@ class Result:
         return report.render(vars(self))
 
     def _repr_html_(self) -> str:
-        # A frame keeps the report's styles and scripts apart from the notebook's.
-        return (
-            f'<iframe srcdoc="{html.escape(self.to_html())}" title="Lens Binding report" '
-            'style="width:100%;height:900px;border:0"></iframe>'
-        )
+        return report.framed(self.to_html())
 
     def __repr__(self) -> str:
         return "\n\n".join(filter(None, self._paragraphs()))
