@@ -18,6 +18,7 @@ test: $(VENV)/installed
 test-hooked:
 	$(MAKE) test VENV=.venv-hooked
 
+tutorials: export LENS_BINDING_STORE_GB = 0
 tutorials: .venv/installed .venv-hooked/installed
 	.venv/bin/pytest --nbmake --durations 0 tutorials --ignore tutorials/circuits.ipynb
 	.venv-hooked/bin/pytest --nbmake --durations 0 tutorials/circuits.ipynb

@@ -14,6 +14,7 @@ from typing import Any
 from lens_binding import registry
 from lens_binding.errors import LensError, first_line
 from lens_binding.scaffold import scaffold
+from lens_binding.store import Store
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -65,7 +66,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("study", metavar="STUDY")
     add("--model", metavar="NAME", help="a hub name or a folder (default: a tiny random model)")
+    add = command("store", _store, "show the activations that are kept on disk")
+    add("--clear", action="store_true", help="delete them all")
     return parser
+
+
+def _store(options: Any) -> int:
+    store = Store.configured()
+    if options.clear:
+        store.trim(0)
+    print(store)
+    return 0
 
 
 def _compare(options: Any) -> int:
@@ -126,10 +137,12 @@ def _run_parser() -> argparse.ArgumentParser:
     add("--overwrite", action="store_true", help="replace the run that is in --out")
     add("--preset", help="a named set of the study's parameters, such as full")
     add("--device", help="cpu, cuda, cuda:1, mps (default: a GPU if there is one)")
+    add("--device-map", metavar="HOW", help="spread the model over the GPUs: auto or balanced")
     add("--dtype", choices=["float32", "float64", "bfloat16", "float16"])
     add("--memory-gb", type=float, metavar="GB", help="working memory, beside the weights")
     add("--batch-size", type=int, metavar="N", help="the most rows in one pass")
     add("--no-shortcuts", action="store_true", help="use plain hooked forward passes only")
+    add("--no-store", action="store_true", help="neither read nor keep activations on disk")
     add("--quiet", action="store_true", help="hide progress bars")
     return parser
 
@@ -149,7 +162,8 @@ def _run(arguments: list[str]) -> int:
 
     from lens_binding.results.storage import check_destination
 
-    check_destination(options.out or _new_folder(name), options.overwrite)
+    if os.environ.get("RANK", "0") == "0":
+        check_destination(options.out or _new_folder(name), options.overwrite)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
     from lens_binding.lens import attach
@@ -157,13 +171,18 @@ def _run(arguments: list[str]) -> int:
     lens = attach(
         study.find_model(options.model or study.default_model),
         device=options.device,
+        device_map=options.device_map,
         dtype=options.dtype,
         memory_gb=options.memory_gb,
         batch_size=options.batch_size,
+        store=not options.no_store,
+        distributed=True,
         shortcuts=not options.no_shortcuts,
         progress=not options.quiet,
     )
     result = lens.run(study)
+    if lens.runner.ranks.index:  # the first process speaks for them all
+        return 0
     print(result)
     folder = result.save(options.out or _new_folder(name), overwrite=options.overwrite)
     print(f"\nReport: {folder / 'report.html'}")

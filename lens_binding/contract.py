@@ -25,7 +25,9 @@ SMALLEST_SCALE = 0.01  # below which a difference may be rounding
 
 def tiny_lens(architecture: str = "gpt2", words: Iterable[str] = ()) -> Lens:
     """On a new random gpt2, llama, neox, qwen3 or gemma2, with a token for each of these words."""
-    return attach(_tiny_folder(architecture, tuple(words)), device="cpu", progress=False)
+    return attach(
+        _tiny_folder(architecture, tuple(words)), device="cpu", store=False, progress=False
+    )
 
 
 def check_study(study: str | Study, lens: Lens | None = None, **params: Any) -> None:
@@ -41,7 +43,10 @@ def contract(study: str | Study, lens: Lens | None = None, **params: Any) -> dic
     configured = configure(study, "tiny" if isinstance(study, str) else None, params)
     if lens is None and configured.check_model:
         lens = attach(configured.find_model(configured.check_model), progress=False)
-    lens = lens or tiny_lens(words=configured.check_words)
+    runner = (lens or tiny_lens(words=configured.check_words)).runner
+    # Stored activations would be the same whatever the batching. Alone, no prompt is padded.
+    lens = Lens(dataclasses.replace(runner, store=None))
+    alone = Lens(dataclasses.replace(runner, store=None, batch_size=1))
 
     def run(lens: Lens) -> Result:
         return lens.run(dataclasses.replace(configured))
@@ -51,8 +56,6 @@ def contract(study: str | Study, lens: Lens | None = None, **params: Any) -> dic
     with silent_hooks() as silent:
         first = run(lens)
     changed = [name for name, value in state(adapt(lens.model)).items() if value != before[name]]
-    # Alone, no prompt is padded.
-    alone = Lens(lens.model, lens.memory_gb, 1, lens.shortcuts, lens.progress)
     return {
         "repeatable by seed": _difference(first, run(lens), 1e-6),
         "unchanged by batching and padding": _difference(first, run(alone), BATCHING_TOLERANCE),

@@ -1,7 +1,7 @@
 """The model's senders, receivers and edges, and what can be asked of them. See docs/circuits.md."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,13 @@ import torch
 import xarray as xr
 
 from lens_binding.engine import tuning
-from lens_binding.engine.circuits import check_wiring, score_circuits
+from lens_binding.engine.circuits import score_circuits
 from lens_binding.engine.direct import direct_effects
 from lens_binding.engine.edges import attribute
-from lens_binding.engine.engine import Engine
+from lens_binding.engine.engine import Engine, Found
 from lens_binding.engine.metrics import Scoring
 from lens_binding.engine.paths import Contrast, contrasts, patch_paths
+from lens_binding.engine.runner import Runner
 from lens_binding.engine.scoring import Metric
 from lens_binding.engine.trace import trace
 from lens_binding.errors import LensError, unknown
@@ -34,15 +35,11 @@ class Graph:
     Senders are named "embed", "9.6" and "mlp 9". Receivers are "9.6 q", "mlp 9" and "logits".
     """
 
-    def __init__(
-        self, model: Any, engine: Callable[[str, int], AbstractContextManager[Engine]]
-    ) -> None:
-        self._model, self._engine = model, engine
-        with self._wired("Checking", 1) as (running, wiring):
-            check_wiring(running, wiring)
-        self.edges = xr.DataArray(
-            wiring.edges().numpy(), {"sender": wiring.senders, "receiver": wiring.receivers}
-        )
+    def __init__(self, runner: Runner) -> None:
+        self._model, self._wired = runner.model, runner.wired
+        with self._wired("Checking", 1) as (_, wiring):
+            edges = wiring.edges().numpy()
+        self.edges = xr.DataArray(edges, {"sender": wiring.senders, "receiver": wiring.receivers})
         """(sender, receiver): whether there is an edge."""
 
     def __repr__(self) -> str:
@@ -86,9 +83,9 @@ class Graph:
                 torch.empty(len(pairs)),
                 torch.empty(len(pairs), len(names), len(groups)),
             )
-            for contrast in self._contrasts(engine, wiring, pairs, metric, at):
-                rows = contrast.examples
-                baseline[rows], paths[rows] = patch_paths(contrast, chosen, groups)
+            work = partial(patch_paths, senders=chosen, groups=groups)
+            for rows, found in self._contrasts(engine, wiring, work, pairs, metric, at):
+                baseline[rows], paths[rows] = found
         axes = {
             "example": range(len(pairs)),
             "sender": names,
@@ -177,13 +174,11 @@ class Graph:
                 name for own in verified for name in own if wiring.port_of(name).upstream < upstream
             ]:
                 raise LensError(f"{early[0]!r} comes before {subspace}. Name later receivers.")
-            order, parts = list[int](), []
-            for contrast in self._contrasts(engine, wiring, pairs, metric, at, source):
-                order += contrast.examples
-                parts.append(trace(contrast, bases, upstream, verified))
-        moved, written, read = (
-            torch.cat(p).numpy()[np.argsort(order)] for p in zip(*parts, strict=True)
-        )
+            work = partial(trace, bases=bases, upstream=upstream, exact=verified)
+            found = self._contrasts(engine, wiring, work, pairs, metric, at, source)
+            batches, parts = zip(*found, strict=True)
+        order = np.concatenate(batches).argsort()
+        moved, written, read = (torch.cat(p).numpy()[order] for p in zip(*parts, strict=True))
         if not moved[:, 0].any():
             raise LensError(f"No pair differs in {subspace} at these tokens. Choose others.")
         later = self.edges.values[upstream - 1]
@@ -210,11 +205,12 @@ class Graph:
         self,
         engine: Engine,
         wiring: Wiring,
+        work: Callable[[Contrast], Found],
         pairs: Pairs,
         metric: Any,
         at: Positions | None,
         source: Positions | None = None,
-    ) -> Iterator[Contrast]:
+    ) -> Iterator[tuple[list[int], Found]]:
         scoring = self._scoring(pairs, metric)
         if at is None and source is None:
             scoring = scoring.past_shared_start()
@@ -227,17 +223,12 @@ class Graph:
             if list(map(len, sources)) != list(map(len, targets)):
                 raise LensError("`source` and `at` choose unlike numbers of tokens. Match them.")
             matched = [list(zip(*row, strict=True)) for row in zip(sources, targets, strict=True)]
-        return contrasts(engine, wiring, scoring, matched)
+        return contrasts(engine, wiring, scoring, matched, work)
 
     def _tensor(self, values: Any) -> torch.Tensor:
         if np.shape(values) != self.edges.shape:
             raise LensError(f"An array of {np.shape(values)} does not fit {self}. Match its edges.")
         return torch.from_numpy(np.nan_to_num(np.asarray(values)))
-
-    @contextmanager
-    def _wired(self, doing: str, prompts: int) -> Iterator[tuple[Engine, Wiring]]:
-        with self._engine(doing, prompts) as engine:
-            yield engine, Wiring(engine.adapter)
 
 
 def _listed(names: Any) -> list[Any]:

@@ -1,24 +1,24 @@
 """The lens: a model, and everything that users and plugins ask of it."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from lens_binding.engine.batching import Budget
 from lens_binding.engine.capture import capture
-from lens_binding.engine.checks import Checked, check_shortcuts
 from lens_binding.engine.controls import match_norms
-from lens_binding.engine.engine import Engine
 from lens_binding.engine.fwd_hooks import fwd_hooks
 from lens_binding.engine.generate import generate, sampler
 from lens_binding.engine.metrics import Scoring
 from lens_binding.engine.placement import place_edits, place_reads
+from lens_binding.engine.ranks import Ranks, own_gpu
+from lens_binding.engine.runner import Runner
 from lens_binding.engine.scoring import Metric
 from lens_binding.engine.sweep import Sweep
 from lens_binding.errors import LensError
@@ -36,6 +36,7 @@ from lens_binding.results.result import Result
 from lens_binding.stimuli.alignment import differing_partners, partners
 from lens_binding.stimuli.pairs import Pairs
 from lens_binding.stimuli.prompt import Chat, Prompt
+from lens_binding.store import Store
 from lens_binding.study import Study, configure
 
 Prompts = Any
@@ -46,37 +47,37 @@ def attach(
     model: Any,
     *,
     device: str | torch.device | None = None,
+    device_map: str | Mapping[str, Any] | None = None,
     dtype: str | torch.dtype | None = None,
     memory_gb: float | int | None = None,
     batch_size: int | None = None,
+    store: bool | str | os.PathLike = True,
+    distributed: bool = False,
     shortcuts: bool = True,
     progress: bool = True,
 ) -> "Lens":
     """A lens on a HookedTransformer, a TransformerBridge, a hub name or a folder.
 
     `memory_gb` bounds the working memory beside the weights, and `batch_size` the rows in a pass.
-    With `shortcuts=False`, every run is a plain hooked forward pass.
+    `store` is whether, or in which folder, captures are kept for later runs. With `distributed`,
+    the processes that torchrun started share every call. With `shortcuts=False`, every run is a
+    plain hooked forward pass.
     """
     for name, value in {"memory_gb": memory_gb, "batch_size": batch_size}.items():
         if value is not None and not value > 0:
             raise LensError(f"{name} is {value}. Give a positive number, or leave it out.")
-    return Lens(load(model, device, dtype, progress), memory_gb, batch_size, shortcuts, progress)
+    kept = Store.configured(None if store is True else store) if store else None
+    ranks = Ranks.launched() if distributed else Ranks()
+    if ranks.count > 1 and device is None and device_map is None:
+        device = own_gpu()
+    loaded = load(model, device, dtype, progress and not ranks.index, device_map)
+    return Lens(Runner(loaded, memory_gb, batch_size, shortcuts, progress, kept, ranks))
 
 
 class Lens:
-    def __init__(
-        self,
-        model: Any,
-        memory_gb: float | int | None,
-        batch_size: int | None,
-        shortcuts: bool,
-        progress: bool,
-    ) -> None:
-        self.model = model
-        self.memory_gb, self.batch_size = memory_gb, batch_size
-        self.shortcuts, self.progress = shortcuts, progress
-        self.shape: Shape = adapt(model).shape
-        self._checked: tuple[Any, Checked] | None = None
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.model = runner, runner.model
+        self.shape: Shape = adapt(self.model).shape
 
     @property
     def name(self) -> str:
@@ -92,6 +93,12 @@ class Lens:
 
     def __repr__(self) -> str:
         return f"Lens({self.name!r}, {self.shape})"
+
+    def attach(self, model: Any) -> "Lens":
+        """A lens on a second model, with this one's settings. A name loads onto this device."""
+        adapter, is_name = adapt(self.model), isinstance(model, str | os.PathLike)
+        place = (adapter.device, adapter.dtype) if is_name else (None, None)
+        return Lens(replace(self.runner, model=load(model, *place, self.runner.progress)))
 
     # Text.
 
@@ -161,13 +168,25 @@ class Lens:
         recipes = [s if isinstance(s, Recipe) else Recipe(s, at) for s in wanted]
         if not recipes or any(recipe.edit for recipe in recipes):
             raise LensError("Give `capture` one or more sites to read, and any edits as `under`.")
-        with self._engine("Capturing", len(tokenised)) as engine:
+        with self.runner.engine("Capturing", len(tokenised)) as engine:
             reads = place_reads(engine.adapter, recipes, tokenised)
             edits = place_edits(engine.adapter, under, tokenised)
-            found: list[Tensor] = capture(engine, tokenised, reads, edits, torch.device("cpu"))
-        for index, values in enumerate(found):
-            found[index] = values.to(torch.promote_types(values.dtype, torch.float32))
+            shelf = None if edits else self.runner.shelf(engine.adapter, sum(map(len, tokenised)))
+            found = capture(engine, tokenised, reads, edits, to_cpu=True, shelf=shelf)
         return found[0] if single else found
+
+    def stream(
+        self,
+        prompts: Iterable[Any],
+        sites: Site | Sequence[Site],
+        at: Positions | None = None,
+        *,
+        under: Recipes = (),
+        tokens: int = 4096,
+    ) -> Iterator[tuple[list[Prompt], Any]]:
+        """Any number of prompts, in order: about so many tokens at a time, with their `capture`."""
+        for part in text.in_parts(self.model, prompts, tokens):
+            yield part, self.capture(part, sites, at, under=under)
 
     def logits(self, prompts: Prompts, *, under: Recipes = ()) -> Tensor:
         """The next token's logits, as (prompt, vocab)."""
@@ -178,7 +197,7 @@ class Lens:
         """The logits that the model's last norm and unembedding make of these residual vectors."""
         if residuals.shape[-1] != self.shape.d_model:
             raise LensError(f"Give vectors of this model's width, {self.shape.d_model}.")
-        with self._engine("Unembedding", 1) as engine:
+        with self.runner.engine("Unembedding", 1) as engine:
             adapter, rows = engine.adapter, residuals.reshape(1, -1, self.shape.d_model)
             parts = rows.split(engine.budget.rows_of_logits(), dim=1)
             logits = [adapter.logits(p.to(adapter.device, adapter.dtype)).cpu() for p in parts]
@@ -220,7 +239,7 @@ class Lens:
         if not named:
             raise LensError("There are no variants. Give a list of recipes, or of lists of them.")
         scoring = Scoring.prepare(self.model, metric, tokenised, answer, foil, tokenised)
-        with self._engine("Scoring", len(tokenised)) as engine:
+        with self.runner.engine("Scoring", len(tokenised)) as engine:
             placed = [place_edits(engine.adapter, recipes, tokenised) for recipes in named.values()]
             values = scoring.scan(engine, placed).numpy()
         dims = ["example", "variant", *(f"value_{axis}" for axis in range(values.ndim - 2))]
@@ -242,15 +261,19 @@ class Lens:
         """
         tokenised = self.tokenise(prompts)
         scoring = Scoring.prepare(self.model, metric, tokenised, answer, foil, tokenised)
-        with self._engine("Scoring", len(tokenised)) as engine, engine.adapter.differentiating():
-            return scoring.scan(engine, [place_edits(engine.adapter, under, tokenised)])[:, 0]
+        with (
+            self.runner.engine("Scoring", len(tokenised)) as engine,
+            engine.adapter.differentiating(),
+        ):
+            edits = place_edits(engine.adapter, under, tokenised)
+            return scoring.scan(engine.alone(), [edits])[:, 0]  # no gradient crosses processes
 
     def match_norms(
         self, prompts: Prompts, recipes: Recipes, controls: Iterable[Recipes]
     ) -> list[list[Recipe]]:
         """Each control, made to move every token of these prompts as far as `recipes` do."""
         tokenised = self.tokenise(prompts)
-        with self._engine("Measuring edits", len(tokenised)) as engine:
+        with self.runner.engine("Measuring edits", len(tokenised)) as engine:
             return match_norms(engine, tokenised, as_list(recipes), list(map(as_list, controls)))
 
     def sweep(
@@ -280,7 +303,7 @@ class Lens:
         tokens = [set(found) for found in (at or Every()).find_all(prompts)]
         sweep = Sweep(over, by_position, edit, chosen, clean, prompts, pairs.align, tokens, screen)
         scoring = Scoring.prepare(self.model, metric, prompts, pairs.answer, pairs.foil, clean)
-        with self._engine(f"Sweeping {over}", len(pairs)) as engine:
+        with self.runner.engine(f"Sweeping {over}", len(pairs)) as engine:
             return sweep.run(engine, scoring)
 
     def generate(
@@ -298,8 +321,9 @@ class Lens:
             raise LensError("Give max_new_tokens of 1 or more, and a temperature of 0 or more.")
         for prompt in tokenised:
             text.check_fits(self.model, prompt, following=max_new_tokens - 1)
-        choose, stops = sampler(temperature, seed, len(tokenised)), text.stop_tokens(self.model)
-        with self._engine("Generating", len(tokenised)) as engine:
+        choose = sampler(temperature, seed, len(tokenised), max_new_tokens)
+        stops = text.stop_tokens(self.model)
+        with self.runner.engine("Generating", len(tokenised)) as engine:
             edits = place_edits(engine.adapter, under, tokenised)
             written = generate(engine, tokenised, edits, max_new_tokens, choose, stops)
         return [
@@ -321,7 +345,7 @@ class Lens:
 
     def graph(self) -> Graph:
         """The model as senders and receivers, for direct effects, paths, edges and circuits."""
-        return Graph(self.model, self._engine)
+        return Graph(self.runner)
 
     def trace(
         self, subspace: Subspace, pairs: Pairs, at: Positions | None = None, **options: Any
@@ -345,38 +369,15 @@ class Lens:
 
     def provenance(self) -> dict[str, Any]:
         """The model, the shortcuts that are used on it now, and the libraries' versions."""
-        with self._engine("Checking", 1) as engine:
-            adapter, checked = engine.adapter, self._shortcuts(engine.adapter)
+        with self.runner.engine("Checking", 1) as engine:
+            adapter, checked = engine.adapter, self.runner.checked(engine.adapter)
         return {
             **adapter.describe(),
             **getattr(self.model, "built_from", {}),
             "dtype": str(adapter.dtype).removeprefix("torch."),
             "device": str(adapter.device),
+            "processes": engine.ranks.count,
             "shortcuts": sorted(map(str, checked.kept)),
             "shortcuts_dropped": dict(checked.dropped),
             "versions": versions(),
         }
-
-    def _shortcuts(self, adapter: Any) -> Checked:
-        if not self.shortcuts:
-            return Checked.none("switched off")
-        if adapter.has_user_hooks():
-            return Checked.none("the model has hooks of the user's")
-        if self._checked is None or self._checked[0] != adapter.settings():
-            self._checked = adapter.settings(), check_shortcuts(adapter)
-        return self._checked[1]
-
-    @contextmanager
-    def _engine(self, doing: str, prompts: int) -> Iterator[Engine]:
-        adapter = adapt(self.model)  # afresh, since the user may have changed the model
-        layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-        # The slack keeps rounding from carrying the count past the total.
-        total, hidden = prompts * (1 + 1e-9), not self.progress
-        with (
-            adapter.evaluating(),
-            tqdm(
-                None, doing, total, leave=False, disable=hidden, delay=0.5, bar_format=layout
-            ) as bar,
-        ):
-            budget = Budget(adapter, self.memory_gb, self.batch_size)
-            yield Engine(adapter, self._shortcuts(adapter).kept, budget, bar.update)

@@ -9,6 +9,9 @@ import torch
 import lens_binding as lb
 import tiny
 
+# With the store on, a test of batching or of a shortcut would compare a capture with itself.
+os.environ["LENS_BINDING_STORE_GB"] = "0"
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

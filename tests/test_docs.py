@@ -16,7 +16,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES[1:] if EXAMPLE.search(page.read_text())],
+    [page for page in PAGES if EXAMPLE.search(page.read_text())],
     ids=lambda page: page.name,
 )
 def test_examples_run(page, pretrained, monkeypatch, tmp_path, capsys):
@@ -31,6 +31,8 @@ def test_examples_run(page, pretrained, monkeypatch, tmp_path, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
+    for name in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / name).exists()
     for name, anchor in re.findall(r"\]\(([\w/.]*\.md|)#?([\w-]*)\)", page.read_text()):
         target = (page.parent / (name or page.name)).read_text()
         headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)

@@ -3,7 +3,7 @@
 Left padding makes every row end in the last column, so the engine counts tokens from the end.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,17 +30,26 @@ def pad(sequences: Sequence[Sequence[int]], device: torch.device) -> Batch:
     return Batch(torch.tensor(tokens, device=device), mask)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Budget:
     """Half of the memory is for the step under way, and half for what is kept between steps."""
 
     adapter: Adapter
     memory_gb: float | int | None = None
     batch_size: int | None = None
+    halvings: int = 0
+    """How often the memory has run out."""
 
     @property
     def step_tokens(self) -> int:
-        return CPU_STEP_TOKENS if self.adapter.device.type == "cpu" else GPU_STEP_TOKENS
+        usual = CPU_STEP_TOKENS if self.adapter.device.type == "cpu" else GPU_STEP_TOKENS
+        return max(1, usual >> self.halvings)
+
+    def shrink(self) -> bool:
+        """Halve every batch from now on, unless each is down to one row already."""
+        could = self.step_tokens > 1
+        self.halvings += 1
+        return could
 
     def rows_per_step(self, length: int, computed: int, unembedded: int) -> int:
         """For rows of `length` tokens, of which so many are computed and so many unembedded."""
@@ -65,29 +74,35 @@ class Budget:
         return min(self._rows(4 * floats), self.rows_per_step(length, computed, 0))
 
     def rows_of_logits(self) -> int:
-        return min(self._rows(12 * self.adapter.shape.d_vocab), self.step_tokens // 4)
+        return min(self._rows(12 * self.adapter.shape.d_vocab), max(1, self.step_tokens // 4))
 
     def _rows(self, bytes_per_row: int) -> int:
-        rows = max(1, int(self._bytes() / 2 / bytes_per_row))
-        return min(rows, self.batch_size or rows)
+        rows = int(self._bytes() / 2 / bytes_per_row)
+        return max(1, min(rows, self.batch_size or rows) >> self.halvings)
 
     def _bytes(self) -> float:
-        device = self.adapter.device
         if self.memory_gb is not None:
             return self.memory_gb * 2.0**30
-        if device.type != "cuda":
-            return float(CPU_BYTES)
-        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + reusable) / 2
+        gpus = [device for device in self.adapter.devices if device.type == "cuda"]
+        return min(map(_free, gpus)) / 2 if gpus else float(CPU_BYTES)
+
+
+def _free(gpu: torch.device) -> int:
+    reusable = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return torch.cuda.mem_get_info(gpu)[0] + reusable
+
+
+def longest_first(lengths: Sequence[int], among: Iterable[int] | None = None) -> list[int]:
+    return sorted(range(len(lengths)) if among is None else among, key=lambda i: -lengths[i])
 
 
 def batches(
-    lengths: Sequence[int], capacity: Callable[[int], int], ragged: bool
+    lengths: Sequence[int], order: Iterable[int], capacity: Callable[[int], int], ragged: bool
 ) -> Iterator[list[int]]:
-    """Indices, longest first, in batches of at most `capacity(longest)` and of like length."""
+    """Indices that come longest first, in batches of like length and of `capacity(longest)`."""
     batch: list[int] = []
     longest = limit = 0
-    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+    for index in order:
         too_short = lengths[index] < (longest / 2 if ragged else longest)
         if batch and (len(batch) == limit or too_short):
             yield batch

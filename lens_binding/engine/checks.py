@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -51,6 +52,10 @@ def check_shortcuts(adapter: Adapter) -> Checked:
             outputs = zip(_probe(adapter, shortcuts), plain, strict=True)
             worst = max(_excess(fast, expected, adapter.dtype) for fast, expected in outputs)
         except Exception as error:
+            if should_reduce_batch_size(
+                error
+            ):  # no fault of the shortcuts, and the verdict is kept
+                raise
             return f"it raised {first_line(error)}"
         return None if worst <= 1 else f"its error was {worst:.3g} times the tolerance"
 
@@ -81,7 +86,7 @@ class _BothReadouts(Scorer):
 
 def _probe(adapter: Adapter, shortcuts: frozenset[Shortcut]) -> list[Tensor]:
     """A scan, a capture and two steps of generation, on two prompts of unequal length."""
-    engine, shape = Engine(adapter, shortcuts, Budget(adapter)), adapter.shape
+    engine, shape = Engine(adapter, shortcuts, Budget(adapter), retries=False), adapter.shape
     length, middle = min(6, shape.n_ctx - 1), shape.n_layers // 2
     ids = torch.randint(shape.d_vocab, (2, length), generator=torch.Generator().manual_seed(0))
     prompts = [Prompt(tuple(ids[i, : length - i].tolist()), "check") for i in range(2)]
@@ -93,7 +98,7 @@ def _probe(adapter: Adapter, shortcuts: frozenset[Shortcut]) -> list[Tensor]:
     read = place(adapter, Recipe(Site("resid_post", middle), At(-2)), prompts)
     steps: list[list[Tensor]] = [[], []]
 
-    def force(logits: Tensor, examples: list[int]) -> Tensor:
+    def force(logits: Tensor, examples: list[int], step: int) -> Tensor:
         for example, row in zip(examples, logits, strict=True):
             steps[example].append(row)
         return ids[examples, 0]
@@ -105,7 +110,7 @@ def _probe(adapter: Adapter, shortcuts: frozenset[Shortcut]) -> list[Tensor]:
 
 def _excess(fast: Tensor, plain: Tensor, dtype: torch.dtype) -> float:
     """The worst row's error, in units of what rounding could explain."""
-    fast, plain = fast.float(), plain.float()
+    fast, plain = fast.float().cpu(), plain.float().cpu()
     error = (fast - plain).square().mean(-1).sqrt()
     rounding = 2 * torch.finfo(dtype).eps * plain.square().mean(-1).sqrt()
     allowed = TOLERANCE[dtype.itemsize] * plain.std(-1) + rounding

@@ -28,10 +28,12 @@ TOLERANCE = {2: 0.2, 4: 2e-3, 8: 2e-3}  # of the stream's change, by bytes per n
 def score_circuits(
     engine: Engine, wiring: Wiring, scoring: Scoring, masks: Sequence[Tensor]
 ) -> Float[Tensor, "example circuit"]:
+    def work(batch: PairBatch) -> Tensor:
+        return torch.stack([CircuitRun(batch, mask.float()).scores() for mask in masks], 1)
+
     scores = torch.empty(len(scoring.prompts), len(masks))
-    for batch in pair_batches(engine, wiring, scoring):
-        for index, mask in enumerate(masks):
-            scores[batch.examples, index] = CircuitRun(batch, mask.float()).scores()
+    for examples, found in pair_batches(engine, wiring, scoring, work) if masks else ():
+        scores[examples] = found
     return scores
 
 
@@ -53,7 +55,9 @@ class CircuitRun:
         for port in wiring.ports:
             hooks |= self._hooks(port)
         self._send(batch.clean_embeddings[:, :, None])
-        with wiring.at_mlp_inputs(lambda port, normed: normed + self._steps(port)[:, :, 0]):
+        with wiring.at_mlp_inputs(
+            lambda port, normed: wiring.here(normed) + self._steps(port)[:, :, 0]
+        ):
             return batch.run_clean(hooks)
 
     def _hooks(self, port: Port) -> dict[Site, Hook]:
@@ -71,7 +75,7 @@ class CircuitRun:
         corrupt = self.wiring.stream(port, self.batch.rerun.seen)
         kept = self.mask[: port.upstream, port.receivers.start : port.receivers.stop].T
         mixed = _Mixture.apply(kept, self.held[: port.upstream], *self.changes)
-        return mixed.view(-1, *corrupt.shape).to(corrupt.device).add(corrupt).movedim(0, 2)
+        return mixed.view(-1, *corrupt.shape).add(corrupt).movedim(0, 2)
 
     def _steps(self, port: Port) -> Float[Tensor, "row column receiver d_model"]:
         """From what the model gives these receivers to what they should get, after the norm."""
@@ -121,7 +125,7 @@ def check_wiring(engine: Engine, wiring: Wiring) -> None:
     clean, corrupt = ([Prompt(tuple(row), "check")] for row in ids.tolist())
     scoring = Scoring(lambda logits, examples: logits[:, 0], corrupt, clean, (), ())
     try:
-        [batch] = pair_batches(engine.quiet(), wiring, scoring)
+        [(_, batch)] = pair_batches(engine.quiet(), wiring, scoring, lambda batch: batch)
         seen: dict[Site, Tensor] = {}
         batch.run_clean(batch.rerun.keeping(wiring.sites(), seen))
         change = (seen[wiring.end] - batch.rerun.seen[wiring.end]).float()

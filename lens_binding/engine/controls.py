@@ -41,7 +41,7 @@ def match_norms(
             raise LensError("Give each control the real recipes' sites and tokens, in their order.")
 
     reads = [replace(placed, edit=None, continues=False) for placed in edits]
-    found = capture(engine, prompts, reads, edits, torch.device("cpu"), before_edits=True)
+    found = capture(engine, prompts, reads, edits, to_cpu=True, before_edits=True)
 
     def matched(control: Recipe, real: Recipe, before: torch.Tensor) -> Recipe:
         wanted, step = (recipe.edit.change(before) for recipe in (real, control) if recipe.edit)

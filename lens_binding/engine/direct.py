@@ -19,16 +19,18 @@ def direct_effects(
     starts = [len(prompt) - 1 for prompt in scoring.prompts]
     scores, effects = torch.empty(len(starts)), torch.zeros(len(starts), len(wiring.senders))
     norm = partial(wiring.normed, wiring.ports[-1])
-    for examples in gradient_batches(engine, scoring, starts, 4 * len(wiring.senders)):
+
+    def work(engine: Engine, examples: list[int]) -> tuple[Tensor, Tensor]:
         rerun = Rerun(engine, scoring, examples, starts, wiring.sites())
         seen = {site: values[:, -rerun.tail :] for site, values in rerun.seen.items()}
         final = tracked(seen[wiring.end])
         with engine.adapter.differentiating(), wiring.last_norms_outputs() as normed:
             found = rerun.score(Logits(engine.adapter, final, unembedded=False))
             [direction] = gradients(found, normed or [final])
-        parts = frozen(norm, final.float(), wiring.outputs(seen).to(final.device))
-        by_row = torch.einsum("btsd,btd->bs", parts, direction.float()).cpu()
-        scores[examples] = found.detach()
-        effects.index_add_(0, torch.tensor(examples)[rerun.examples], by_row)
-        engine.advance(float(len(examples)))
+        parts = frozen(norm, wiring.here(final), wiring.outputs(seen))
+        by_row = torch.einsum("btsd,btd->bs", parts, direction.to(parts)).cpu()
+        return found.detach(), rerun.by_example(by_row)
+
+    for examples, found in gradient_batches(engine, scoring, starts, 4 * len(wiring.senders), work):
+        scores[examples], effects[examples] = found
     return scores, effects

@@ -6,6 +6,7 @@ at its q, k and v, and one matrix product for each port then scores all of the s
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lens_binding.engine.batching import pad
-from lens_binding.engine.engine import Engine
+from lens_binding.engine.engine import Engine, Found
 from lens_binding.engine.metrics import Scoring
 from lens_binding.engine.rerun import Hooks, Rerun, Scores, gradient_batches, gradients, tracked
 from lens_binding.errors import LensError
@@ -30,7 +31,6 @@ class PairBatch:
     """Corrupt prompts that can be run from any embeddings, and their clean partners' ones."""
 
     wiring: Wiring
-    examples: list[int]
     rerun: Rerun
     clean_embeddings: Float[Tensor, "row column d_model"]
     corrupt_outputs: Float[Tensor, "row column sender d_model"]
@@ -40,8 +40,8 @@ class PairBatch:
 
 
 def pair_batches(
-    engine: Engine, wiring: Wiring, scoring: Scoring, among: Sequence[int] | None = None
-) -> Iterator[PairBatch]:
+    engine: Engine, wiring: Wiring, scoring: Scoring, work: Callable[[PairBatch], Found]
+) -> Iterator[tuple[list[int], Found]]:
     """`scoring` runs the corrupt prompts, and has the clean ones for its reference."""
     starts = []
     for clean, corrupt in zip(scoring.reference, scoring.prompts, strict=True):
@@ -51,15 +51,17 @@ def pair_batches(
                 "need pairs of one length, so reword one."
             )
         starts.append(min(first_difference(clean, corrupt), len(clean) - 1))
-    copies = 3 * len(wiring.senders) + 2 * len(wiring.receivers)
-    for examples in gradient_batches(engine, scoring, starts, copies, among):
+
+    def on_pairs(engine: Engine, examples: list[int]) -> Found:
         rerun = Rerun(engine, scoring, examples, starts, wiring.sites())
         texts = [scoring.reference[examples[i]].ids + end for i, end in rerun.scorer.readings]
         first: dict[Site, Tensor] = {}
         with engine.running({START.hook: rerun.keeping([START], first)[START]}):
             run_through(engine.adapter, 0, *pad(texts, engine.adapter.device))
-        yield PairBatch(wiring, examples, rerun, first[START], wiring.outputs(rerun.seen))
-        engine.advance(float(len(examples)))
+        return work(PairBatch(wiring, rerun, first[START], wiring.outputs(rerun.seen)))
+
+    copies = 3 * len(wiring.senders) + 2 * len(wiring.receivers)
+    return gradient_batches(engine, scoring, starts, copies, on_pairs)
 
 
 def attribute(
@@ -67,14 +69,12 @@ def attribute(
 ) -> Float[Tensor, "position sender receiver"]:
     """The mean over pairs. One step takes the gradient at the corrupt run; more integrate it."""
     positions = max(map(len, scoring.prompts)) if by_position else 1
-    totals = torch.zeros(positions, len(wiring.senders), len(wiring.receivers))
     shares = [(step + 0.5) / steps for step in range(steps)] if steps > 1 else [0.0]
-    for batch in pair_batches(engine, wiring, scoring):
-        _add_scores(totals, batch, shares)
-    return totals / (steps * len(scoring.prompts))
+    parts = pair_batches(engine, wiring, scoring, partial(_total_scores, shares, positions))
+    return reduce(torch.add, (part for _, part in parts)) / (steps * len(scoring.prompts))
 
 
-def _add_scores(totals: Tensor, batch: PairBatch, shares: Sequence[float]) -> None:
+def _total_scores(shares: Sequence[float], n_positions: int, batch: PairBatch) -> Tensor:
     wiring, rerun, clean = batch.wiring, batch.rerun, batch.clean_embeddings
     sums: dict[Port, Tensor] = {}
     for share in shares:
@@ -84,11 +84,13 @@ def _add_scores(totals: Tensor, batch: PairBatch, shares: Sequence[float]) -> No
     seen: dict[Site, Tensor] = {}
     batch.run_clean(rerun.keeping(wiring.sites(), seen))
     changes = wiring.outputs(seen).sub_(batch.corrupt_outputs)
-    positions = rerun.positions.flatten().clamp(max=len(totals) - 1)
+    totals = torch.zeros(n_positions, len(wiring.senders), len(wiring.receivers))
+    positions = rerun.positions.flatten().clamp(max=n_positions - 1)
     for port, slopes in sums.items():
-        scores = changes[:, :, : port.upstream] @ slopes.to(changes.device).mT
+        scores = changes[:, :, : port.upstream] @ slopes.mT
         block = totals[:, : port.upstream, port.receivers.start : port.receivers.stop]
         block.index_add_(0, positions, scores.flatten(0, 1).cpu())
+    return totals
 
 
 def receiver_slopes(
@@ -110,17 +112,19 @@ def receiver_slopes(
         scores = rerun.run(rerun.keeping([*read, *streams], seen), start)
         points: dict[Any, Tensor] = {site: seen[site] for site in (*read, wiring.end)}
         points |= fed
-        found = dict(zip(points, gradients(scores, list(points.values())), strict=True))
+        found = dict(
+            zip(points, map(wiring.here, gradients(scores, [*points.values()])), strict=True)
+        )
     for port in wiring.ports:
         if port.kind == "logits":
-            yield port, found[wiring.end].float()[:, :, None]
+            yield port, found[wiring.end][:, :, None]
             continue
         if port.kind == "mlp":
-            normed = found[port].float()[:, :, None]
+            normed = found[port][:, :, None]
         else:
             parts = (
                 (
-                    found[Site(letter, port.layer)].float(),
+                    found[Site(letter, port.layer)],
                     wiring.reading_weights(port.layer, letter),
                 )
                 for letter in wiring.heads

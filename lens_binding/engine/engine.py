@@ -1,18 +1,25 @@
 """An adapter, with the shortcuts that it may take and the memory that it may use."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeVar
 
+from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lens_binding.engine.batching import Batch, Budget
+from lens_binding.engine.batching import Batch, Budget, batches, longest_first
+from lens_binding.engine.ranks import Ranks
+from lens_binding.errors import LensError, first_line
 from lens_binding.model.adapter import Adapter, Hook
 from lens_binding.model.passes import last_block_only_at, run_through
 from lens_binding.recipes.site import Site
+
+Found = TypeVar("Found")
+Capacity = Callable[[int], int]
+"""How many rows of this length fit in a batch."""
 
 
 class Shortcut(StrEnum):
@@ -63,6 +70,9 @@ class Engine:
     budget: Budget
     advance: Callable[[float], Any] = lambda prompts: None
     """Told how many more prompts' worth of work is done."""
+    ranks: Ranks = field(default_factory=Ranks)
+    retries: bool = True
+    """Whether it shrinks a batch that runs out of memory. Only the outermost batch can."""
 
     def may(self, shortcut: Shortcut) -> bool:
         return shortcut in self.shortcuts
@@ -74,6 +84,10 @@ class Engine:
         """For a step that is this share of the whole job."""
         return replace(self, advance=lambda prompts: self.advance(share * prompts))
 
+    def alone(self) -> "Engine":
+        """For work that this process does without the others."""
+        return replace(self, ranks=Ranks())
+
     def suited_to(self, sites: set[Site]) -> "Engine":
         """Give up the shortcuts under which these hooks would see something else."""
         if not all(site.is_standard for site in sites):
@@ -81,6 +95,54 @@ class Engine:
         if any(site.is_attention for site in sites):  # padding would shift their keys
             return replace(self, shortcuts=self.shortcuts - {Shortcut.PADDING})
         return self
+
+    def each_batch(
+        self,
+        lengths: Sequence[int],
+        capacity: Capacity,
+        work: Callable[["Engine", list[int]], Found],
+        job: Any,
+    ) -> Iterator[tuple[list[int], Found]]:
+        """Each batch of indices, and what `work` found for it in this process or in another."""
+        own = self.own_batches(lengths, self.own_share(lengths), capacity, work)
+        return self.ranks.pool(own, job)
+
+    def own_share(self, lengths: Sequence[int]) -> Sequence[int]:
+        return self.ranks.share(longest_first(lengths))
+
+    def own_batches(
+        self,
+        lengths: Sequence[int],
+        order: Sequence[int],
+        capacity: Capacity,
+        work: Callable[["Engine", list[int]], Found],
+    ) -> Iterator[tuple[list[int], Found]]:
+        done = 0
+
+        def attempt(inner: Engine) -> tuple[list[int], Found]:
+            rest = map(order.__getitem__, range(done, len(order)))
+            batch = next(batches(lengths, rest, capacity, self.may(Shortcut.PADDING)))
+            return batch, work(inner, batch)
+
+        while done < len(order):
+            batch, found = self.retrying(attempt)
+            done += len(batch)
+            yield batch, found
+
+    def retrying(self, work: Callable[["Engine"], Found]) -> Found:
+        """Do some of this process's share, and again in smaller batches if the memory runs out."""
+        while True:
+            try:
+                return work(replace(self.alone().counting(self.ranks.count), retries=False))
+            except RuntimeError as error:
+                if not (self.retries and should_reduce_batch_size(error)):
+                    raise
+                if not self.budget.shrink():
+                    raise LensError(
+                        f"Even one prompt at a time does not fit ({first_line(error)}). Try "
+                        "bfloat16, a device map, or shorter prompts."
+                    ) from error
+            clear_device_cache(garbage_collection=True)  # the error has let go of the batch by now
 
     @contextmanager
     def running(self, hooks: Mapping[str, Hook], tail: int | None = None) -> Iterator[None]:

@@ -69,7 +69,9 @@ class Scoring:
         self, engine: Engine, variants: Sequence[Variant]
     ) -> Float[Tensor, "example variant *value"]:
         """Score every prompt. KL goes a part at a time, since it keeps a vocabulary for each."""
-        size = engine.budget.rows_of_logits() if self.metric == "kl" else len(self.prompts)
+        size = len(self.prompts)
+        if self.metric == "kl":
+            size = min(engine.ranks.gather(engine.budget.rows_of_logits(), size))
         parts = []
         for start in range(0, len(self.prompts), size):
             part = slice(start, start + size)
@@ -77,6 +79,17 @@ class Scoring:
             scorer = self.scorer(engine, range(len(self.prompts))[part])
             parts.append(scan(engine, self.prompts[part], sliced, scorer))
         return torch.cat(parts)
+
+    def among(self, examples: Sequence[int]) -> "Scoring":
+        """For these prompts alone. A function is still told each one's number among them all."""
+        metric = self.metric
+        columns = (self.prompts, self.reference, self.answers, self.foils)
+
+        def renumbered(logits: Tensor, rows: Tensor) -> Any:
+            return callable(metric) and metric(logits, rows.new_tensor(examples)[rows])
+
+        kept = ([column[i] for i in examples] if column else column for column in columns)
+        return Scoring(renumbered if callable(metric) else metric, *kept)
 
     def past_shared_start(self) -> "Scoring":
         """The same logit differences, with the start that answers share moved into the prompts."""

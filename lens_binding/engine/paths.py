@@ -3,7 +3,7 @@
 The receivers' new values are worked out from the two unedited runs, and patched in by a scan.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lens_binding.engine.capture import capture
-from lens_binding.engine.engine import Engine
+from lens_binding.engine.engine import Engine, Found
 from lens_binding.engine.metrics import Scoring
 from lens_binding.engine.placement import Placed, Token, Variant, number
 from lens_binding.engine.rerun import gradient_batches
@@ -65,8 +65,12 @@ class Contrast:
 
 
 def contrasts(
-    engine: Engine, wiring: Wiring, scoring: Scoring, matched: Sequence[Sequence[tuple[int, int]]]
-) -> Iterator[Contrast]:
+    engine: Engine,
+    wiring: Wiring,
+    scoring: Scoring,
+    matched: Sequence[Sequence[tuple[int, int]]],
+    work: Callable[[Contrast], Found],
+) -> Iterator[tuple[list[int], Found]]:
     """`matched` has each pair's clean and corrupt positions."""
     starts = [
         min((target for _, target in row), default=len(prompt) - 1)
@@ -74,18 +78,21 @@ def contrasts(
     ]
     read = [Site(letter, layer) for layer in wiring.layers for letter in wiring.heads]
 
-    def seen(side: int, examples: list[int], sites: list[Site]) -> tuple[list[list[Token]], Seen]:
+    def seen(
+        engine: Engine, side: int, examples: list[int], sites: list[Site]
+    ) -> tuple[list[list[Token]], Seen]:
         tokens = number([pair[side] for pair in matched[i]] for i in examples)
         prompts = [(scoring.reference, scoring.prompts)[side][i] for i in examples]
         found = capture(engine.quiet(), prompts, [Placed(site, None, tokens) for site in sites])
         return tokens, dict(zip(sites, found, strict=True))
 
-    for examples in gradient_batches(engine, scoring, starts, 4 * len(wiring.senders)):
-        changes = wiring.outputs(seen(0, examples, wiring.sites())[1])
-        tokens, corrupt = seen(1, examples, [*wiring.sites(), *read])
+    def on_pairs(engine: Engine, examples: list[int]) -> Found:
+        changes = wiring.outputs(seen(engine, 0, examples, wiring.sites())[1])
+        tokens, corrupt = seen(engine, 1, examples, [*wiring.sites(), *read])
         changes -= wiring.outputs(corrupt)
-        yield Contrast(engine, wiring, scoring, examples, starts, tokens, corrupt, changes)
-        engine.advance(float(len(examples)))
+        return work(Contrast(engine, wiring, scoring, examples, starts, tokens, corrupt, changes))
+
+    return gradient_batches(engine, scoring, starts, 4 * len(wiring.senders), on_pairs)
 
 
 def patch_paths(

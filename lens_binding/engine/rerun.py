@@ -11,8 +11,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lens_binding.engine.batching import batches, pad
-from lens_binding.engine.engine import Engine, Logits, Shortcut
+from lens_binding.engine.batching import pad
+from lens_binding.engine.engine import Engine, Found, Logits, Shortcut
 from lens_binding.engine.metrics import Scoring
 from lens_binding.engine.placement import Row, tokens_second
 from lens_binding.errors import LensError
@@ -30,22 +30,26 @@ def gradient_batches(
     scoring: Scoring,
     starts: Sequence[int],
     copies: int,
-    among: Sequence[int] | None = None,
-) -> Iterator[list[int]]:
-    """Examples that fit in memory together, if each token keeps `copies` residual vectors."""
-    among, lengths, widest, texts = among or range(len(starts)), [], 1, 1
-    for example in among:
+    work: Callable[[Engine, list[int]], Found],
+) -> Iterator[tuple[list[int], Found]]:
+    """Work on as many examples as fit, if each token keeps `copies` residual vectors."""
+    lengths, widest, texts = [], 1, 1
+    for example, start in enumerate(starts):
         endings = scoring.endings(example)
         lengths.append(len(scoring.prompts[example]) + max(map(len, endings)))
-        widest = max(widest, lengths[-1] - starts[example] * engine.may(Shortcut.PREFIX))
+        widest = max(widest, lengths[-1] - start * engine.may(Shortcut.PREFIX))
         texts = max(texts, len(endings))
 
     def capacity(length: int) -> int:
         rows = engine.budget.rows_with_gradients(length, min(length, widest), copies)
         return max(1, rows // texts)
 
-    for indices in batches(lengths, capacity, engine.may(Shortcut.PADDING)):
-        yield [among[index] for index in indices]
+    def counted(engine: Engine, examples: list[int]) -> Found:
+        found = work(engine, examples)
+        engine.advance(float(len(examples)))
+        return found
+
+    return engine.each_batch(lengths, capacity, counted, (scoring.prompts, starts, copies))
 
 
 class Rerun:
@@ -86,6 +90,10 @@ class Rerun:
         """Each row's example, among this batch's."""
         return torch.tensor([row.example for row in self.rows])
 
+    def by_example(self, by_row: Tensor) -> Tensor:
+        totals = by_row.new_zeros(self.rows[-1].example + 1, *by_row.shape[1:])
+        return totals.index_add_(0, self.examples, by_row)
+
     @property
     def positions(self) -> Tensor:
         """(row, column): its token in the prompt. An answer's tokens count as the last one."""
@@ -101,7 +109,8 @@ class Rerun:
                 if activation.requires_grad:
                     seen[site] = activation.view_as(activation)
                     return seen[site]
-                seen[site] = tokens_second(site, activation)[:, -self.width :].clone()
+                recomputed = tokens_second(site, activation)[:, -self.width :]
+                seen[site] = recomputed.to(self.engine.adapter.device, copy=True)
                 return None
 
             return keep

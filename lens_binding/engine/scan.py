@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lens_binding.engine.batching import batches, pad
+from lens_binding.engine.batching import pad
 from lens_binding.engine.engine import Engine, Logits, Shortcut
 from lens_binding.engine.placement import Row, Variant, edit_hooks
 from lens_binding.engine.scoring import Scorer
@@ -41,6 +41,8 @@ def scan(
     engine: Engine, prompts: Sequence[Prompt], variants: Sequence[Variant], scorer: Scorer
 ) -> Float[Tensor, "example variant *value"]:
     engine = engine.suited_to({placed.site for variant in variants for placed in variant})
+    if engine.ranks.count > 1 and len(variants) >= max(len(prompts), 4 * engine.ranks.count):
+        return _sharing_variants(engine, prompts, variants, scorer)
     replays = engine.may(Shortcut.RESUME) and len(variants) > 1
     lengths = [len(prompts[example]) + len(ending) for example, ending in scorer.readings]
     longest_tail = 1 + max(len(reading.ending) for reading in scorer.readings)
@@ -49,13 +51,30 @@ def scan(
         rows = _rows_per_step(engine, scorer, length, length, longest_tail)
         return min(rows, engine.budget.rows_kept(length)) if replays else rows
 
+    def work(engine: Engine, readings: list[int]) -> Tensor:
+        return _BatchScan(engine, prompts, scorer, readings, replays).run(variants)
+
     parts = torch.empty(0)
-    for readings in batches(lengths, capacity, engine.may(Shortcut.PADDING)):
-        scores = _BatchScan(engine, prompts, scorer, readings, replays).run(variants)
+    for readings, scores in engine.each_batch(lengths, capacity, work, (prompts, len(variants))):
         if parts.ndim == 1:
             parts = scores.new_empty((len(lengths), *scores.shape[1:]))
         parts[readings] = scores
     return scorer.merge(parts)
+
+
+def _sharing_variants(
+    engine: Engine, prompts: Sequence[Prompt], variants: Sequence[Variant], scorer: Scorer
+) -> Tensor:
+    """Every process runs all of the prompts, under its own share of the variants.
+
+    Each repeats the unedited pass, so this suits only many variants.
+    """
+    ranks = engine.ranks
+    own = scan(engine.alone(), prompts, ranks.share(variants), scorer)
+    scores = own.new_empty((len(own), len(variants), *own.shape[2:]))
+    for rank, part in enumerate(ranks.gather(own, (prompts, len(variants)))):
+        scores[:, rank :: ranks.count] = part
+    return scores
 
 
 def _rows_per_step(engine: Engine, scorer: Scorer, length: int, width: int, tail: int) -> int:

@@ -9,7 +9,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from lens_binding.engine.batching import batches
+from lens_binding.engine.batching import batches, longest_first
 from lens_binding.engine.capture import capture
 from lens_binding.engine.engine import Engine
 from lens_binding.engine.first_order import first_order
@@ -125,19 +125,28 @@ class Sweep:
             min((target for _, target in self._matched(i)), default=len(prompt) - 1)
             for i, prompt in enumerate(self.prompts)
         ]
-        for examples in gradient_batches(engine, scoring, starts, 2 * len(self.sites)):
+
+        def work(engine: Engine, examples: list[int]) -> tuple[Tensor, Tensor]:
             tokens, donors = self._donors(engine, examples, means)
             edits = [Placed(s, _edit(d), tokens) for s, d in zip(self.sites, donors, strict=True)]
             rerun = Rerun(engine, scoring, examples, starts)
-            baseline[examples], found = first_order(rerun, edits, max(map(len, self.prompts)))
-            effects[examples] = found if self.by_position else found.sum(-1)
-            engine.advance(float(len(examples)))
+            scores, found = first_order(rerun, edits, longest)
+            return scores, found if self.by_position else found.sum(-1)
+
+        longest = max(map(len, self.prompts))
+        for examples, found in gradient_batches(engine, scoring, starts, 2 * len(self.sites), work):
+            baseline[examples], effects[examples] = found
 
     def _chunks(self, engine: Engine) -> Iterator[list[int]]:
         """A few pairs fill many steps, so taking more at once would only cost memory."""
-        budget = engine.budget
+        budget, ranks = engine.budget, engine.ranks
         lengths = [max(map(len, pair)) for pair in zip(self.clean, self.prompts, strict=True)]
-        return batches(lengths, lambda n: min(budget.rows_kept(n), budget.step_tokens // 64), True)
+
+        def capacity(length: int) -> int:
+            own = min(budget.rows_kept(length), max(1, budget.step_tokens // 64))
+            return min(ranks.gather(own, self.prompts[0]))  # each has its own free memory
+
+        return batches(lengths, longest_first(lengths), capacity, True)
 
     def _variants(
         self, engine: Engine, examples: list[int], means: list[Tensor], cells: list[list[int]]
@@ -186,7 +195,7 @@ class Sweep:
             tokens = number(range(len(prompt)) for prompt in prompts)
             slots = torch.tensor([self._mean_slot(t.position) for row in tokens for t in row])
             reads = [Placed(site, None, tokens) for site in self.sites]
-            captured = capture(engine.quiet(), prompts, reads, device=torch.device("cpu"))
+            captured = capture(engine.quiet(), prompts, reads, to_cpu=True)
             sums = sums or [torch.zeros(len(counts), *c.shape[1:]).double() for c in captured]
             for total, activations in zip(sums, captured, strict=True):
                 total.index_add_(0, slots, activations.double())

@@ -6,15 +6,16 @@ best edges, takes every edge's gradient in that circuit, and adds it to the rank
 
 import random
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lens_binding.engine.circuits import CircuitRun, Mask
-from lens_binding.engine.edges import pair_batches
+from lens_binding.engine.edges import PairBatch, pair_batches
 from lens_binding.engine.engine import Engine
 from lens_binding.engine.metrics import Scoring
-from lens_binding.engine.rerun import gradients, tracked
+from lens_binding.engine.rerun import Scores, gradients, tracked
 from lens_binding.model.wiring import Wiring
 
 RATES = {"match": 0.05, "raise": 0.3}
@@ -37,21 +38,43 @@ def tune(
     for _ in range(epochs):
         order = rng.sample(range(count), count)
         for start in range(0, count, PAIRS_A_STEP):
-            batches = list(
-                pair_batches(engine, wiring, scoring, order[start : start + PAIRS_A_STEP])
-            )
-            full = [batch.run_clean({}) for batch in batches]
-            empty = [batch.rerun.run({}, lambda own: own) for batch in batches]
-            gap = (torch.cat(full) - torch.cat(empty)).abs().mean().clamp(min=1e-9)
+            own = engine.ranks.share(order[start : start + PAIRS_A_STEP])
+            step = _Step(wiring, scoring.among(own), goal)
+            gaps = engine.ranks.gather(engine.retrying(step.gaps), (order[start], sizes))
+            gap = torch.cat(gaps).abs().mean().clamp(min=1e-9)
             for size in rng.sample(sizes, len(sizes)):
-                mask = tracked(best(ranking, size).float())
-                for batch, wanted in zip(batches, full, strict=True):
-                    with engine.adapter.differentiating():
-                        scores = CircuitRun(batch, mask).scores()
-                        merit = scores if goal == "raise" else -(scores - wanted).square() / gap
-                        [slope] = gradients(merit, [mask])
-                    ranking += RATES[goal] * slope / count
+                slope = engine.retrying(partial(step.slope, best(ranking, size).float(), gap))
+                ranking += RATES[goal] * sum(engine.ranks.gather(slope, size)) / count
     return ranking
+
+
+class _Step:
+    """Some pairs, whose unedited runs are held, since every size starts from them."""
+
+    def __init__(self, wiring: Wiring, scoring: Scoring, goal: str) -> None:
+        self.wiring, self.scoring, self.goal = wiring, scoring, goal
+        self.held: list[tuple[PairBatch, Scores]] = []
+        self.halvings: int | None = None
+
+    def gaps(self, engine: Engine) -> Scores:
+        gaps = [full - batch.rerun.run({}, lambda own: own) for batch, full in self._runs(engine)]
+        return torch.cat([torch.empty(0), *gaps])
+
+    def slope(self, mask: Mask, gap: Tensor, engine: Engine) -> Mask:
+        total, mask = torch.zeros_like(mask), tracked(mask)
+        for batch, full in self._runs(engine):
+            with engine.adapter.differentiating():
+                scores = CircuitRun(batch, mask).scores()
+                merit = scores if self.goal == "raise" else -(scores - full).square() / gap
+                total += gradients(merit, [mask])[0]
+        return total
+
+    def _runs(self, engine: Engine) -> list[tuple[PairBatch, Scores]]:
+        if self.halvings != engine.budget.halvings:  # these batches proved too large
+            self.held.clear()
+            found = pair_batches(engine, self.wiring, self.scoring, lambda b: (b, b.run_clean({})))
+            self.held, self.halvings = [run for _, run in found], engine.budget.halvings
+        return self.held
 
 
 def best(ranking: Mask, size: int) -> Tensor:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from unittest.mock import patch
 
@@ -185,6 +186,24 @@ class Adapter(ABC):
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return dict(nn.ModuleList(self._roots()).named_parameters())
+
+    def tensors(self) -> list[Tensor]:
+        """The parameters and the buffers."""
+        every = (t for m in self.modules for t in (*m._parameters.values(), *m._buffers.values()))
+        return [tensor for tensor in every if tensor is not None]
+
+    @cached_property
+    def devices(self) -> set[torch.device]:
+        return {tensor.device for tensor in self.tensors()}
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether some weights are fetched only while their module runs."""
+        return torch.device("meta") in self.devices
+
+    def configs(self) -> list[dict[str, Any]]:
+        owners = (getattr(root, "config", None) for root in self._roots()[1:])
+        return [vars(config) for config in (self.model.cfg, *owners) if config is not None]
 
     def settings(self) -> tuple[Any, ...]:
         """What can change the model's code path after its shortcuts have been checked."""

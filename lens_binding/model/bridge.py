@@ -1,11 +1,12 @@
 """The adapter for TransformerBridge, which wraps a Hugging Face model or a native one."""
 
 import inspect
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import align_module_device
 from huggingface_hub import try_to_load_from_cache
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -48,8 +49,7 @@ class BridgeAdapter(Adapter):
         return value.narrow(axis, cut, value.shape[axis] - cut)
 
     def unembedding(self) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"] | None]:
-        head = self.model.unembed.original_component
-        return head.weight, head.bias
+        return _weight_and_bias(self.model.unembed.original_component)
 
     def cap_logits(self, logits: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
         return self.model.adapter.apply_output_logits_transform(logits)
@@ -69,7 +69,7 @@ class BridgeAdapter(Adapter):
         module: Any = getattr(self.blocks[layer].attn, letter, None)
         matrix, size = _matrix(module, f"Layer {layer}'s {letter}"), self.shape.d_head
         if letter == "o":
-            return matrix.unflatten(0, (-1, size)), module.original_component.bias
+            return matrix.unflatten(0, (-1, size)), _weight_and_bias(module.original_component)[1]
         return matrix.unflatten(1, (-1, size)).transpose(0, 1), None
 
     def mlp_output_weights(self, layer: int) -> Float[Tensor, "d_mlp d_model"]:
@@ -91,7 +91,14 @@ def _matrix(bridged: Any, name: str) -> Float[Tensor, "input output"]:
         raise LensError(
             f"{name} is not one plain matrix. Use a model that is dense and unquantised."
         )
-    return module.weight.T if isinstance(module, nn.Linear) else module.weight
+    weight, _ = _weight_and_bias(module)
+    return weight.T if isinstance(module, nn.Linear) else weight
+
+
+def _weight_and_bias(module: Any) -> tuple[Tensor, Tensor | None]:
+    """Fetched, if a device map has offloaded them."""
+    with align_module_device(module) if module.weight.is_meta else nullcontext():
+        return module.weight, module.bias
 
 
 @cache

@@ -26,7 +26,11 @@ DECODERS_ONLY = "Use a decoder-only language model, such as openai-community/gpt
 
 
 def load(
-    source: Any, device: str | torch.device | None, dtype: str | torch.dtype | None, progress: bool
+    source: Any,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    progress: bool,
+    device_map: Any = None,
 ) -> Any:
     """Load a name or folder as a bridge. A model is used as it is, and moved only on request."""
     if isinstance(dtype, str):
@@ -35,9 +39,11 @@ def load(
         dtype = DTYPES[dtype]
     if device is not None:
         _check_device(device)
+    if device_map is not None and (device is not None or not isinstance(source, str | os.PathLike)):
+        raise LensError("A device map needs a hub name or a folder to load, and no `device`.")
     if isinstance(source, str | os.PathLike):
         with nullcontext() if progress else no_progress_bars():
-            source, device, dtype = _boot(os.fspath(source), device, dtype), None, None
+            source, device, dtype = _boot(os.fspath(source), device, dtype, device_map), None, None
     _check_is_decoder(source)
     for target in (device, dtype):
         if target is not None:
@@ -58,13 +64,18 @@ def adapt(model: Any) -> Adapter:
     return BridgeAdapter(model) if isinstance(model, TransformerBridge) else HookedAdapter(model)
 
 
-def _boot(name: str, device: str | torch.device | None, dtype: torch.dtype | None) -> Any:
+def _boot(
+    name: str, device: str | torch.device | None, dtype: torch.dtype | None, device_map: Any
+) -> Any:
     folder = Path(name).expanduser()
     if name.startswith((".", "/", "~")) and not (folder / "config.json").is_file():
         raise LensError(f"{name} has no config.json. Give a folder written by save_pretrained.")
     try:
         return TransformerBridge.boot_transformers(
-            str(folder) if folder.is_dir() else name, device=device, dtype=dtype or torch.float32
+            str(folder) if folder.is_dir() else name,
+            device=device,
+            dtype=dtype or torch.float32,
+            device_map=device_map,
         )
     except OSError as error:
         raise LensError(

@@ -99,6 +99,7 @@ class Recording:
     residuals: dict[int, Tensor] = field(default_factory=dict)
     arguments: dict[int, dict[str, Any]] = field(default_factory=dict)
     caches: dict[int, KeyValues] = field(default_factory=dict)
+    devices: dict[int, torch.device] = field(default_factory=dict)
     scratch: dict[int, Tensor] = field(default_factory=dict)
 
     @contextmanager
@@ -112,6 +113,7 @@ class Recording:
     def _listener(self, layer: int) -> Callable[..., Any]:
         def note(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             residual, *rest = args or (kwargs.pop("hidden_states"),)
+            self.devices[layer] = residual.device
             if layer in self.entry_layers:
                 self.residuals[layer] = residual.clone()
             if self.keep_keys:
@@ -144,7 +146,7 @@ class Recording:
                 raise RuntimeError("this model's attention ignores its cache")
             prefix = Prefix(recorded, rows=rows, cut=cut, scratch=self.scratch)
         arguments = self.adapter.block_arguments(layer, (), named, prefix)
-        return _residual(self.adapter.blocks[layer](residual, **arguments))
+        return _residual(self.adapter.blocks[layer](residual.to(self.devices[layer]), **arguments))
 
 
 def _residual(output: Any) -> Tensor:

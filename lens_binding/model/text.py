@@ -1,6 +1,6 @@
 """Text to tokens, as the model's own `to_tokens` does it, but never cut short or given two BOS."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from lens_binding.errors import LensError, brief
@@ -21,6 +21,18 @@ def tokenise(model: Any, given: Any, rows: Sequence[str] = ()) -> list[Prompt]:
     for prompt in prompts:
         check_fits(model, prompt)
     return prompts
+
+
+def in_parts(model: Any, given: Iterable[Any], tokens: int) -> Iterator[list[Prompt]]:
+    """Tokenised as they are asked for, about so many tokens at a time."""
+    part, held = [], 0
+    for index, item in enumerate([given] if isinstance(given, str) else given):
+        part += tokenise(model, [item], [f"row {index}"])
+        if (held := held + len(part[-1])) >= tokens:
+            yield part
+            part, held = [], 0
+    if part:
+        yield part
 
 
 def tokenise_pairs(model: Any, pairs: Any) -> tuple[list[Prompt], list[Prompt]]:

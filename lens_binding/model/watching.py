@@ -1,16 +1,15 @@
 """What a study does to a model: which of its hooks stay silent, and what it leaves changed."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from transformer_lens.hook_points import HookPoint
 
 from lens_binding.model.adapter import Adapter
+from lens_binding.model.fingerprint import weights_digest
 
 
 @contextmanager
@@ -32,11 +31,9 @@ def silent_hooks() -> Iterator[dict[object, str]]:
 
 
 def state(adapter: Adapter) -> dict[str, Any]:
-    parameters, digest = adapter.parameters().values(), hashlib.sha256()
-    for weights in parameters:
-        digest.update(weights.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    parameters = adapter.parameters().values()
     return {
-        "weights": digest.hexdigest(),
+        "weights": weights_digest(adapter),
         "gradients": [(weights.requires_grad, weights.grad is None) for weights in parameters],
         "hooks": [
             len(m._forward_hooks) + len(m._forward_pre_hooks) + len(m._backward_hooks)

@@ -24,7 +24,7 @@ class Weights:
     """
 
     def __init__(self, adapter: Adapter) -> None:
-        self._adapter, self._parameters = adapter, adapter.parameters()
+        self._adapter, self._parameters = adapter, _in_memory(adapter)
 
     def __iter__(self) -> Iterator[str]:
         """Without those that are views of a larger one, as a bridge's q, k and v may be."""
@@ -83,6 +83,15 @@ class Weights:
         return self._parameters[name].detach()
 
 
+def _in_memory(adapter: Adapter) -> dict[str, torch.nn.Parameter]:
+    if adapter.is_offloaded:
+        raise LensError(
+            "Some of this model's weights are offloaded, so they cannot be edited or listed. Use "
+            "more GPUs, bfloat16, or device='cpu'."
+        )
+    return adapter.parameters()
+
+
 @contextmanager
 def restoring(parameters: Iterable[Tensor]) -> Iterator[None]:
     """The copies wait in main memory, since a GPU may have no room for a second model."""
@@ -97,7 +106,7 @@ def restoring(parameters: Iterable[Tensor]) -> Iterator[None]:
 @contextmanager
 def untrained(adapter: Adapter, seed: int) -> Iterator[None]:
     """Small normal matrices, norm weights of one and biases of zero, as training begins."""
-    named, generator = adapter.parameters(), torch.Generator().manual_seed(seed)
+    named, generator = _in_memory(adapter), torch.Generator().manual_seed(seed)
     with restoring(named.values()):
         for name, parameter in named.items():
             weights, kind = parameter.detach(), name.rpartition(".")[2]

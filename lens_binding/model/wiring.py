@@ -62,6 +62,10 @@ class Wiring:
         self.receivers += names
         self.ports.append(Port(kind, layer, range(first, len(self.receivers)), upstream))
 
+    def here(self, x: Tensor) -> Tensor:
+        """Edges are worked out in float32 and on one device, wherever the layers are."""
+        return x.to(self.adapter.device, torch.float32)
+
     # Names.
 
     def sender(self, name: str) -> int:
@@ -96,31 +100,31 @@ class Wiring:
         return [*(Site(kind, layer) for layer in self.layers for kind in kinds), self.end]
 
     def outputs(self, seen: Seen) -> Float[Tensor, "*token sender d_model"]:
-        parts = [seen[START].float().unsqueeze(-2)]
+        parts = [self.here(seen[START]).unsqueeze(-2)]
         for layer in self.layers:
             parts.append(self.head_outputs(layer, seen[Site("z", layer)]))
             if self.has_mlps:
-                parts.append(seen[Site("mlp_out", layer)].float().unsqueeze(-2))
-        return torch.cat([part.to(self.adapter.device) for part in parts], -2)
+                parts.append(self.here(seen[Site("mlp_out", layer)]).unsqueeze(-2))
+        return torch.cat(parts, -2)
 
     def head_outputs(self, layer: int, z: Float[Tensor, "*token head d_head"]) -> Parts:
         weights, bias = self.adapter.head_weights(layer, "o")
-        parts = torch.einsum("...he,hed->...hd", z.float(), weights.float())
+        parts = torch.einsum("...he,hed->...hd", self.here(z), self.here(weights))
         if self.adapter.norm(layer, "ln1_post") is None:
             return parts
         if bias is not None:  # it is scaled with the heads, so it is no constant: they share it
-            parts = parts + bias / len(weights)
+            parts = parts + self.here(bias) / len(weights)
         return frozen(partial(self._normed, layer, "ln1_post"), parts.sum(-2), parts)
 
     # What is received.
 
     def stream(self, port: Port, seen: Seen) -> Stream:
         if port.kind == "logits":
-            return seen[self.end].float()
-        before = seen[Site("resid_pre", port.layer)].float()
+            return self.here(seen[self.end])
+        before = self.here(seen[Site("resid_pre", port.layer)])
         if port.kind == "attn" or self.is_parallel:
             return before
-        return before + seen[Site("attn_out", port.layer)]
+        return before + self.here(seen[Site("attn_out", port.layer)])
 
     def normed(self, port: Port, stream: Stream) -> Stream:
         if port.kind == "logits":
@@ -129,11 +133,10 @@ class Wiring:
         return self._normed(port.layer, "ln2" if has_own else "ln1", stream)
 
     def reading_weights(self, layer: int, letter: str) -> Float[Tensor, "head d_model d_head"]:
-        return self.adapter.head_weights(layer, letter)[0].float()
+        return self.here(self.adapter.head_weights(layer, letter)[0])
 
     def mlp_output(self, port: Port, stream: Stream) -> Stream:
-        normed = self.normed(port, stream).to(self.adapter.dtype)
-        output = self.adapter.blocks[port.layer].mlp(normed[None])
+        output = self._call(self.adapter.blocks[port.layer].mlp, self.normed(port, stream)[None])
         return self._normed(port.layer, "ln2_post", output[0].reshape(stream.shape))
 
     @contextmanager
@@ -159,7 +162,11 @@ class Wiring:
 
     def _normed(self, layer: int | None, name: str, x: Tensor) -> Tensor:
         norm = self.adapter.norm(layer, name)
-        return x.float() if norm is None else norm(x.to(self.adapter.dtype)).float()
+        return self.here(x) if norm is None else self._call(norm, x)
+
+    def _call(self, module: Any, x: Tensor) -> Tensor:
+        weights = next((own for own in module.parameters() if not own.is_meta), x)
+        return self.here(module(x.to(weights.device, self.adapter.dtype)))
 
 
 def frozen(norm: Callable[[Tensor], Tensor], whole: Stream, parts: Parts) -> Parts:

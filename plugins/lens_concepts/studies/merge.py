@@ -1,6 +1,5 @@
 """Task arithmetic: add, scale and negate what fine-tuning changed."""
 
-import os
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -100,8 +99,5 @@ class Merge(CorpusStudy):
 
     def _difference(self, lens: lb.Lens, texts: Any) -> tuple[lb.WeightEdit, np.ndarray, str]:
         """With the tuned model's losses and name. It is loaded as the base was, and not kept."""
-        is_name = isinstance(self.tuned, str | os.PathLike)
-        place = {"device": lens.device, "dtype": lens.provenance()["dtype"]} if is_name else {}
-        settings = {name: getattr(lens, name) for name in ("memory_gb", "batch_size", "progress")}
-        tuned = lb.attach(self.tuned, **place, **settings)
+        tuned = lens.attach(self.tuned)
         return weight_difference(lens, tuned), losses(tuned, texts), tuned.name

@@ -1,0 +1,100 @@
+"""Running out of memory, half precision, device maps and GPUs."""
+
+import gc
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+import lens_binding as lb
+import tiny
+from calls import assert_same, every_call, results
+
+
+@pytest.fixture(autouse=True)
+def _no_slow_collections(monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda: 0)
+
+
+def holding_only(lens, rows):
+    """A stand-in for a small GPU. A hook would switch the shortcuts off."""
+    block = type(lens.model.blocks[0])
+    forward, failures = block.forward, []
+
+    def limited(self, residual, *args, **kwargs):
+        if len(residual) > rows and self is lens.model.blocks[1]:
+            failures.append(len(residual))
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return forward(self, residual, *args, **kwargs)
+
+    return patch.object(block, "forward", limited), failures
+
+
+def test_batches_shrink_until_they_fit(lens):
+    calls = every_call(lens)
+    expected = results(calls)
+    limit, failures = holding_only(lens, 2)
+    with limit:
+        assert_same(results(calls), expected)
+    assert len(failures) > len(calls)
+
+
+def test_when_one_prompt_does_not_fit(lens):
+    lens.provenance()
+    with holding_only(lens, 0)[0], pytest.raises(lb.LensError, match="Even one prompt"):
+        lens.logits(["Then Tom left", "Then Amy left"])
+    assert not lens.provenance()["shortcuts_dropped"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_gives_full_precision_numbers(architecture, kind, dtype):
+    lens = lb.attach(tiny.model(architecture, kind), dtype=dtype, progress=False)
+    found, expected = (results(every_call(own, 2)) for own in (lens, tiny.lens(architecture, kind)))
+    for name in found.keys() - {"generate", "tune"}:
+        assert found[name].dtype == np.float32, name
+        error, size = (np.nanmean(abs(x)) for x in (found[name] - expected[name], expected[name]))
+        assert error < 0.2 * size + 0.02, name
+
+
+def test_a_model_that_is_partly_on_disk(tmp_path):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    places = {"model.layers.1": "disk", "model.layers.2": "disk", "lm_head": "disk"}
+    rest = ("model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm")
+    model = TransformerBridge.boot_transformers(
+        str(tiny.folder("llama")),
+        device_map=places | dict.fromkeys(rest, "cpu"),
+        offload_folder=str(tmp_path),
+    )
+    lens = lb.attach(model, progress=False)
+    assert_same(*(results(every_call(own)) for own in (lens, tiny.lens("llama", "bridge"))))
+    assert not lens.provenance()["shortcuts_dropped"]
+    with pytest.raises(lb.LensError, match="offloaded"), lens.untrained():
+        pass
+
+
+def test_a_device_map_is_passed_on():
+    lens = lb.attach(tiny.folder("llama"), device_map="auto", progress=False)
+    expected = tiny.lens("llama", "bridge").logits("Then Tom left")
+    torch.testing.assert_close(lens.logits("Then Tom left"), expected, atol=1e-3, rtol=1e-3)
+    with pytest.raises(lb.LensError, match="needs a hub name or a folder"):
+        lb.attach(lens.model, device_map="auto")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_on_a_gpu(architecture, kind, device):
+    if not getattr(torch, device).is_available():
+        pytest.skip(f"needs {device}")
+    lens = lb.attach(tiny.model(architecture, kind), device=device, progress=False)
+    assert_same(*(results(every_call(own)) for own in (lens, tiny.lens(architecture, kind))))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_on_two_gpus():
+    first = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0"), 0)
+    second = dict.fromkeys(("model.layers.1", "model.layers.2", "model.norm", "lm_head"), 1)
+    lens = lb.attach(tiny.folder("llama"), device_map=first | second, progress=False)
+    assert_same(*(results(every_call(own)) for own in (lens, tiny.lens("llama", "bridge"))))
