@@ -7,7 +7,7 @@ INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt
 # Where Colab installs the project from. After changing it, run `make address`.
 REPOSITORY = https://example.org/lens-binding.git
 
-.PHONY: demo test test-hooked tutorials address lint
+.PHONY: demo test test-hooked tutorials address bench lint
 
 demo: $(VENV)/installed
 	$(BIN)/lens-binding run circuits
@@ -22,6 +22,9 @@ tutorials: export LENS_BINDING_STORE_GB = 0
 tutorials: .venv/installed .venv-hooked/installed
 	.venv/bin/pytest --nbmake --durations 0 tutorials --ignore tutorials/circuits.ipynb
 	.venv-hooked/bin/pytest --nbmake --durations 0 tutorials/circuits.ipynb
+
+bench: .venv/installed
+	.venv/bin/python benchmarks/suite.py $(PARTS)
 
 address:
 	perl -pi -e 's|(REPOSITORY = \\").*(\\")|$$1$(subst @,\@,$(REPOSITORY))$$2|' tutorials/*.ipynb

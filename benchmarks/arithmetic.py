@@ -1,6 +1,7 @@
 """Time a routed answer against the model's own 12 tokens, in one run.
 
-python benchmarks/arithmetic.py RUN, where RUN is the folder of an `arithmetic` run
+python benchmarks/arithmetic.py [RUN], where RUN is the folder of an `arithmetic` run. By default a
+route is fitted to GPT-2.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import torch
 import lens_binding as lb
 from lens_arithmetic.reading import PREFIX, SUFFIX
 from lens_arithmetic.route import NATIVE_TOKENS
+from measuring import header
 from timing import timed
 
 REQUESTS = [f"What is {1000 + 37 * n} times {200 + 11 * n}?" for n in range(10)]
@@ -32,8 +34,10 @@ def each(answer):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run")
-    route = lb.load(parser.parse_args().run).objects["route"]
+    parser.add_argument("run", nargs="?")
+    run = parser.parse_args().run
+    result = lb.load(run) if run else lb.attach("openai-community/gpt2").run("arithmetic")
+    route = result.objects["route"]
     lens = lb.attach(route.model, progress=False)
     ours, peer = partial(route.answer, lens), partial(generated, lens.model)
     ours(REQUESTS[0]), peer(REQUESTS[0])
@@ -42,6 +46,7 @@ def main():
     )
     routed = sum(result.tables["answers"].by[0] != "the model" for result in answers)
     fast, count = (before + after) / 2, len(REQUESTS)
+    header("Model", "Routed", "Peer, ms", "Ours, ms", "Ratio")
     print(
         f"| {route.model} | {routed} of {count} | {1e3 * slow / count:.0f} | "
         f"{1e3 * fast / count:.0f} | {slow / fast:.1f}× |"

@@ -4,15 +4,14 @@ python benchmarks/memory.py [--work sweep] [--model NAME] [--size 16] [--once]
 """
 
 import argparse
-import multiprocessing
-import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
 
 import lens_binding as lb
 import lens_concepts
+from measuring import apart, watched
 from sweeps import make_pairs
 
 
@@ -32,16 +31,11 @@ WORK = {
 
 def measure(work, model, size):
     """The resident bytes before the work and at its peak, and its seconds."""
-    lens, process = lb.attach(model, progress=False), psutil.Process()
+    lens = lb.attach(model, progress=False)
     lens.provenance()  # touches every weight
-    samples, start = [process.memory_info().rss], time.perf_counter()
-    with ThreadPoolExecutor(1) as pool:
-        job = pool.submit(WORK[work], lens, size)
-        while not job.done():
-            samples.append(process.memory_info().rss)
-            time.sleep(0.01)
-        job.result()
-    return samples[0], max(samples), time.perf_counter() - start
+    before = psutil.Process().memory_info().rss
+    seconds, peak = watched(partial(WORK[work], lens, size))
+    return before, peak, seconds
 
 
 def main():
@@ -55,8 +49,7 @@ def main():
     print("| Size | Before, MB | Peak, MB | Peak ratio | Seconds |\n" + "|---" * 5 + "|")
     peaks = []
     for size in [options.size] if options.once else [options.size, 10 * options.size]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            before, peak, seconds = pool.submit(measure, options.work, options.model, size).result()
+        before, peak, seconds = apart(measure, options.work, options.model, size)
         peaks.append(peak)
         cells = f"{before / 1e6:.0f} | {peak / 1e6:.0f} | {peak / peaks[0]:.2f}× | {seconds:.1f}"
         print(f"| {size} | {cells} |")

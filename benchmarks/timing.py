@@ -1,8 +1,11 @@
 """One row of a benchmark: our time as a ratio to a peer's, in the same run."""
 
+import os
 import time
 
 import numpy as np
+
+os.environ["LENS_BINDING_STORE_GB"] = "0"  # or a second run would only read the first one back
 
 HEADER = "| Work | Peer | Peer, s | Ours, s | Ratio | Largest difference |\n" + "|---" * 6 + "|"
 

@@ -4,6 +4,7 @@ from .corpus import ordinary_text as ordinary_text
 from .corpus import read_corpus as read_corpus
 from .detectors import detect_heads as detect_heads
 from .detectors import repeating_tokens as repeating_tokens
+from .engine.scoring import kl_divergence as kl_divergence
 from .errors import LensError as LensError
 from .errors import unknown as unknown
 from .evidence.claims import Claim as Claim
@@ -15,6 +16,7 @@ from .evidence.permutation import PermutationTest as PermutationTest
 from .evidence.permutation import permutation_test as permutation_test
 from .evidence.permutation import rsa_test as rsa_test
 from .evidence.splits import split as split
+from .evidence.splits import split_rows as split_rows
 from .geometry.components import Components as Components
 from .geometry.components import ica as ica
 from .geometry.components import pca as pca
@@ -74,6 +76,7 @@ from .registry import register as register
 from .registry import studies as studies
 from .results.comparing import compare as compare
 from .results.figures import Figure as Figure
+from .results.provenance import data_digest as data_digest
 from .results.result import Result as Result
 from .results.result import load as load
 from .serialise import storable as storable
@@ -87,5 +90,6 @@ from .study import Data as Data
 from .study import Presets as Presets
 from .study import Study as Study
 from .tracing import Aligned as Aligned
+from .tracing import TraceStudy as TraceStudy
 from .tracing import confirm_trace as confirm_trace
 from .tracing import task_evidence as task_evidence

@@ -10,7 +10,7 @@ from lens_binding.recipes.positions import At
 from lens_binding.recipes.site import Site
 
 KINDS = ("previous token", "duplicate token", "induction")
-AT_ONCE = 8  # sequences, whose patterns are held for every head
+HELD = 512  # tokens, whose patterns are held for every head
 
 
 def repeating_tokens(
@@ -38,13 +38,9 @@ def detect_heads(
     queries, rows = torch.arange(length + 1, 2 * length + 1), torch.arange(length)
     keys = torch.stack([queries - 1, queries - length, queries - length + 1])
     sites, parts = [Site("pattern", layer) for layer in range(lens.shape.n_layers)], []
-    for start in range(0, n, AT_ONCE):
-        patterns = lens.capture(
-            drawn[start : start + AT_ONCE].tolist(), sites, At(queries.tolist())
-        )
-        parts.append(
-            torch.stack(patterns, 1).unflatten(0, (-1, length))[:, rows, :, :, keys].mean(1)
-        )
+    for _, patterns in lens.stream(drawn.tolist(), sites, At(queries.tolist()), tokens=HELD):
+        by_sequence = torch.stack(patterns, 1).unflatten(0, (-1, length))
+        parts.append(by_sequence[:, rows, :, :, keys].mean(1))
     scores = torch.cat(parts, 1).numpy()
     axes = dict(zip(("kind", "example", "layer", "head"), map(range, scores.shape), strict=True))
     return xr.DataArray(scores, axes | {"kind": list(KINDS)})

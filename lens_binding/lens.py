@@ -68,8 +68,8 @@ def attach(
             raise LensError(f"{name} is {value}. Give a positive number, or leave it out.")
     kept = Store.configured(None if store is True else store) if store else None
     ranks = Ranks.launched() if distributed else Ranks()
-    if ranks.count > 1 and device is None and device_map is None:
-        device = own_gpu()
+    if ranks.count > 1 and device in (None, "cuda") and device_map is None:
+        device = own_gpu() or device
     loaded = load(model, device, dtype, progress and not ranks.index, device_map)
     return Lens(Runner(loaded, memory_gb, batch_size, shortcuts, progress, kept, ranks))
 
@@ -95,10 +95,12 @@ class Lens:
         return f"Lens({self.name!r}, {self.shape})"
 
     def attach(self, model: Any) -> "Lens":
-        """A lens on a second model, with this one's settings. A name loads onto this device."""
-        adapter, is_name = adapt(self.model), isinstance(model, str | os.PathLike)
-        place = (adapter.device, adapter.dtype) if is_name else (None, None)
-        return Lens(replace(self.runner, model=load(model, *place, self.runner.progress)))
+        """A lens on a second model, with this one's settings. A name is loaded as this one was."""
+        if isinstance(model, str | os.PathLike):
+            adapter = adapt(self.model)
+            device, spread = (None, "auto") if len(adapter.devices) > 1 else (adapter.device, None)
+            model = load(model, device, adapter.dtype, self.runner.progress, spread)
+        return Lens(replace(self.runner, model=load(model, None, None, False)))
 
     # Text.
 

@@ -62,7 +62,7 @@ class Store:
             os.utime(path)  # the least recently used go first
         return path.read_bytes()
 
-    def write(self, model: str, content: bytes) -> None:
+    def write(self, model: str, content: bytes) -> str | None:
         """A shard appears whole or not at all, under a name that no other run will choose."""
         draft = self.folder / model / f"{uuid.uuid4().hex}.draft"
         with suppress(OSError):
@@ -70,9 +70,10 @@ class Store:
                 if self._make_room(len(content)):
                     draft.parent.mkdir(0o700, exist_ok=True)  # activations give their text away
                     draft.write_bytes(content)
-                    draft.rename(draft.with_suffix(".safetensors"))
+                    return draft.rename(draft.with_suffix(".safetensors")).name
             finally:
                 draft.unlink(missing_ok=True)
+        return None
 
     def discard(self, model: str, shard: str) -> None:
         _remove(self.folder / model / shard)

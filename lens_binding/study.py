@@ -62,9 +62,10 @@ class Study(ABC):
         return ()
 
     def require(self, **minimums: float | int) -> None:
-        """For `check`: refuse a parameter that is below its minimum."""
+        """For `check`: refuse a parameter that is below its minimum. A default of None may stay."""
         for name, minimum in minimums.items():
-            value = getattr(self, name)
+            if (value := getattr(self, name)) is None and getattr(type(self), name, 0) is None:
+                continue
             if not isinstance(value, int | type(minimum)) or not value >= minimum:
                 kind = "a whole number" if isinstance(minimum, int) else "a number"
                 raise LensError(f"{name} is {value!r}. Give {kind}, {minimum} or more.")

@@ -1,7 +1,8 @@
 """From a subspace to its heads: choose them on some pairs, and try to refute them on others."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from lens_binding.recipes.positions import Positions
 from lens_binding.recipes.subspace import Subspace
 from lens_binding.results.result import Result
 from lens_binding.stimuli.pairs import Pairs
+from lens_binding.study import Study
 
 FITTED = "fitted"
 SMALLEST_SHARE, SMALLEST_GAIN = 0.05, 0.1
@@ -26,6 +28,24 @@ class Aligned(NamedTuple):
     pairs: Pairs
     at: Positions | None = None
     source: Positions | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceStudy(Study):
+    """A study that fits a subspace, and ends in `confirm_trace`."""
+
+    top: int = 5
+    """How many writers and readers to confirm."""
+    draws: int = 3
+    """How many random subspaces it must beat."""
+
+    def check(self) -> None:
+        self.require(top=1, draws=1)
+        super().check()
+
+    def confirm(self, *given: Any, **words: Any) -> Result:
+        """`confirm_trace`, with this study's parameters."""
+        return confirm_trace(*given, **words, top=self.top, draws=self.draws, seed=self.seed)
 
 
 def confirm_trace(
@@ -109,9 +129,13 @@ def confirm_trace(
     )
 
 
-def task_evidence(lens: Lens, pairs: Pairs) -> Evidence:
-    """Unless this holds, nothing else that is found on these pairs says how the task is done."""
-    clean, corrupt = (lens.score(p, pairs.answer, pairs.foil) for p in (pairs.clean, pairs.corrupt))
+def task_evidence(lens: Lens, pairs: Pairs, scores: Iterable[Any] = ()) -> Evidence:
+    """Unless this holds, nothing else that is found on these pairs says how the task is done.
+
+    `scores` are those of the clean prompts and the corrupt ones, if they are known already.
+    """
+    sides = pairs.clean, pairs.corrupt
+    clean, corrupt = scores or (lens.score(side, pairs.answer, pairs.foil) for side in sides)
     return Evidence(
         statement="The model does the task: clean prompts favour the answer over the foil.",
         rung="decodable",
@@ -146,4 +170,4 @@ def _table(values: xr.DataArray) -> pd.DataFrame:
 def _query_head(lens: Lens, node: str) -> tuple[int, int]:
     """A shared key or value head is drawn as the first head that uses it."""
     layer, head = parse_head(node) or (0, 0)
-    return layer, head * (lens.shape.n_heads // lens.shape.n_kv_heads if node[-1] in "kv" else 1)
+    return layer, head * (lens.shape.heads_per_key if node[-1] in "kv" else 1)

@@ -103,9 +103,11 @@ def _probe(adapter: Adapter, shortcuts: frozenset[Shortcut]) -> list[Tensor]:
             steps[example].append(row)
         return ids[examples, 0]
 
-    generate(engine, prompts, edits[:1], 2, force)
-    scores = scan(engine, prompts, [(), *([edit] for edit in edits)], _BothReadouts(2))
-    return [scores, *capture(engine, prompts, [read], edits[:1]), torch.stack(steps[0] + steps[1])]
+    with engine.multiplying():
+        generate(engine, prompts, edits[:1], 2, force)
+        scores = scan(engine, prompts, [(), *([edit] for edit in edits)], _BothReadouts(2))
+        captured = capture(engine, prompts, [read], edits[:1])
+    return [scores, *captured, torch.stack(steps[0] + steps[1])]
 
 
 def _excess(fast: Tensor, plain: Tensor, dtype: torch.dtype) -> float:

@@ -1,7 +1,7 @@
 """An adapter, with the shortcuts that it may take and the memory that it may use."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from lens_binding.engine.ranks import Ranks
 from lens_binding.errors import LensError, first_line
 from lens_binding.model.adapter import Adapter, Hook
 from lens_binding.model.passes import last_block_only_at, run_through
+from lens_binding.products import fast_products
 from lens_binding.recipes.site import Site
 
 Found = TypeVar("Found")
@@ -38,6 +39,8 @@ class Shortcut(StrEnum):
     LAST_BLOCK = "last_block"
     """Finish the last block only where logits are read."""
     FUSED_GELU = "fused_gelu"
+    ONEDNN = "onednn"
+    """Multiply matrices with oneDNN, on the processors where that is faster."""
     KV_CACHE = "kv_cache"
     """Generate with the model's cache."""
 
@@ -143,6 +146,11 @@ class Engine:
                         "bfloat16, a device map, or shorter prompts."
                     ) from error
             clear_device_cache(garbage_collection=True)  # the error has let go of the batch by now
+
+    def multiplying(self) -> AbstractContextManager[Any]:
+        """Around a whole call, since there are products outside the passes too."""
+        gains = self.adapter.device.type == "cpu" and self.may(Shortcut.ONEDNN)
+        return fast_products() if gains else nullcontext()
 
     @contextmanager
     def running(self, hooks: Mapping[str, Hook], tail: int | None = None) -> Iterator[None]:

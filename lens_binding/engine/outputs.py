@@ -1,6 +1,7 @@
 """What a capture returns: allocated at the first batch, and filled in as the rest pass."""
 
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ class Outputs:
         """With no device, they are for the user: in main memory, and in full precision."""
         self.reads, self.longest, self.device = reads, longest, device
         self.values: dict[int, Tensor] = {}
-        self.room = MOST_IN_MEMORY * psutil.virtual_memory().available
+        self.room = MOST_IN_MEMORY * psutil.virtual_memory().available / _neighbours()
 
     def fill(self, pieces: Sequence[Piece]) -> None:
         for read, slots, values in pieces:
@@ -52,9 +53,14 @@ class Outputs:
         return torch.full(shape, absent, dtype=dtype)
 
 
+def _neighbours() -> int:
+    """The processes of this run on this machine, each of which holds the whole capture."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
 def _on_disk(size: int) -> Tensor:
     """Bytes in a file with no name, which goes when they do."""
-    if shutil.disk_usage(folder := tempfile.gettempdir()).free < size:
+    if shutil.disk_usage(folder := tempfile.gettempdir()).free < size * _neighbours():
         raise LensError(
             f"These activations fit neither in memory nor in {folder}. Take them a part at a time "
             "with `lens.stream`, or set TMPDIR to a larger disk."

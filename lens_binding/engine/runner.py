@@ -51,7 +51,9 @@ class Runner:
                 bar.update(min(done, prompts - bar.n))  # a batch that is retried counts twice
 
             budget = Budget(adapter, self.memory_gb, self.batch_size)
-            yield Engine(adapter, self.checked(adapter).kept, budget, advance, self.ranks)
+            engine = Engine(adapter, self.checked(adapter).kept, budget, advance, self.ranks)
+            with engine.multiplying():
+                yield engine
 
     @contextmanager
     def wired(self, doing: str, prompts: int) -> Iterator[tuple[Engine, Wiring]]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -20,6 +21,8 @@ from lens_binding.engine.placement import Row, Variant, edit_hooks
 from lens_binding.engine.scoring import Scorer
 from lens_binding.model.passes import Recording, projecting_once
 from lens_binding.stimuli.prompt import Prompt
+
+VARIANTS_A_ROUND = 128  # after which the processes hear from each other
 
 
 class Job(NamedTuple):
@@ -69,12 +72,22 @@ def _sharing_variants(
 
     Each repeats the unedited pass, so this suits only many variants.
     """
-    ranks = engine.ranks
-    own = scan(engine.alone(), prompts, ranks.share(variants), scorer)
-    scores = own.new_empty((len(own), len(variants), *own.shape[2:]))
-    for rank, part in enumerate(ranks.gather(own, (prompts, len(variants)))):
-        scores[:, rank :: ranks.count] = part
-    return scores
+    own = engine.ranks.share(range(len(variants)))
+    rounds = np.array_split(own, 1 + len(own) // VARIANTS_A_ROUND)
+    parts = (
+        (
+            some,
+            scan(
+                engine.alone().counting(1 / len(rounds)),
+                prompts,
+                [variants[i] for i in some],
+                scorer,
+            ),
+        )
+        for some in rounds
+    )
+    indices, scores = zip(*engine.ranks.pool(parts, (prompts, len(variants))), strict=True)
+    return torch.cat(scores, 1)[:, np.concatenate(indices).argsort()]
 
 
 def _rows_per_step(engine: Engine, scorer: Scorer, length: int, width: int, tail: int) -> int:

@@ -106,15 +106,19 @@ class Probability(Answers):
         return super().merge(parts).exp()
 
 
+def kl_divergence(
+    expected: Float[Tensor, "row vocab"], log_p: Float[Tensor, "row vocab"]
+) -> Float[Tensor, " row"]:
+    """KL(expected ‖ p), from log-probabilities."""
+    expected = expected.to(log_p.device)
+    # A token that both rule out adds nothing, but an overflow must stay NaN.
+    return (expected - log_p).masked_fill_(expected.isneginf(), 0).mul_(expected.exp()).sum(-1)
+
+
 def kl_from(reference: Float[Tensor, "example vocab"]) -> Metric:
     """KL(reference ‖ this run), given the reference's logits."""
     expected = reference.log_softmax(-1)
-
-    def divergence(logits: Tensor, examples: Tensor) -> Tensor:
-        target = expected.to(logits.device)[examples]
-        return (target.exp() * (target - logits.log_softmax(-1))).nan_to_num(0, torch.inf).sum(-1)
-
-    return divergence
+    return lambda logits, examples: kl_divergence(expected[examples.cpu()], logits.log_softmax(-1))
 
 
 def _without_extensions(answers: Sequence[Answer]) -> list[Answer]:

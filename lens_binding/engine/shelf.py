@@ -4,6 +4,7 @@ A shard is one batch. Its tensors are named by site, and its metadata lists the 
 """
 
 import json
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from lens_binding.stimuli.prompt import Prompt
 from lens_binding.store import Store
 
 DAMAGE = (OSError, KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError)
+LOOKING = 0.05  # the most of its time that a long run spends listing the folder
 
 Key = tuple[str, int]
 """A hash of a prompt and its chosen tokens, and how many those are."""
@@ -34,19 +36,23 @@ class Shelf:
         self.store, self.model = store, model
         self.headers: dict[str, Mapping[str, str]] = {}
         self.holders: dict[Key, list[str]] = defaultdict(list)
+        self.next_look = 0.0
 
     def put(self, keys: Sequence[Key], by_site: Mapping[str, Tensor]) -> None:
         """Each tensor has these keys' tokens, one key after another."""
         tensors = {site: values.cpu().contiguous() for site, values in by_site.items()}
         listed = json.dumps(keys)
         header = {site: _checksum(listed, site, values) for site, values in tensors.items()}
-        self.store.write(self.model, safetensors.torch.save(tensors, header | {"keys": listed}))
+        header["keys"] = listed
+        if shard := self.store.write(self.model, safetensors.torch.save(tensors, header)):
+            self._index(shard, header)
 
     def get(
         self, keys: Sequence[Key], sites: Sequence[str]
     ) -> Iterator[dict[Key, dict[str, Tensor]]]:
         """Shard by shard, those of the keys that are stored at all of these sites."""
-        self._look()
+        if time.monotonic() >= self.next_look:
+            self._look()
         wanted = set(keys)
         for shard in dict.fromkeys(shard for key in keys for shard in self.holders.get(key, ())):
             header = self.headers[shard]
@@ -57,14 +63,22 @@ class Shelf:
 
     def _look(self) -> None:
         """Index the shards that have appeared, whichever run wrote them."""
-        for shard in sorted(self.store.shards(self.model) - self.headers.keys()):
+        start, present = time.monotonic(), self.store.shards(self.model)
+        self.next_look = start + (time.monotonic() - start) / LOOKING
+        if len(self.headers) > 2 * len(present):  # most have been trimmed away
+            self.headers.clear()
+            self.holders.clear()
+        for shard in sorted(present - self.headers.keys()):
             try:
                 with safetensors.safe_open(self.store.folder / self.model / shard, "pt") as file:
-                    self.headers[shard] = file.metadata()
-                for key in _keys(self.headers[shard]):
-                    self.holders[key].append(shard)
+                    self._index(shard, file.metadata())
             except DAMAGE:
                 self._forget(shard)
+
+    def _index(self, shard: str, header: Mapping[str, str]) -> None:
+        self.headers[shard] = header
+        for key in _keys(header):
+            self.holders[key].append(shard)
 
     def _read(self, shard: str, sites: Sequence[str]) -> dict[Key, dict[str, Tensor]]:
         header, keys = self.headers[shard], _keys(self.headers[shard])

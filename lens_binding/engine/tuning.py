@@ -5,7 +5,7 @@ best edges, takes every edge's gradient in that circuit, and adds it to the rank
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
@@ -49,12 +49,11 @@ def tune(
 
 
 class _Step:
-    """Some pairs, whose unedited runs are held, since every size starts from them."""
+    """Some pairs, whose unedited runs are held for every size, unless the memory has run out."""
 
     def __init__(self, wiring: Wiring, scoring: Scoring, goal: str) -> None:
         self.wiring, self.scoring, self.goal = wiring, scoring, goal
         self.held: list[tuple[PairBatch, Scores]] = []
-        self.halvings: int | None = None
 
     def gaps(self, engine: Engine) -> Scores:
         gaps = [full - batch.rerun.run({}, lambda own: own) for batch, full in self._runs(engine)]
@@ -69,11 +68,12 @@ class _Step:
                 total += gradients(merit, [mask])[0]
         return total
 
-    def _runs(self, engine: Engine) -> list[tuple[PairBatch, Scores]]:
-        if self.halvings != engine.budget.halvings:  # these batches proved too large
-            self.held.clear()
-            found = pair_batches(engine, self.wiring, self.scoring, lambda b: (b, b.run_clean({})))
-            self.held, self.halvings = [run for _, run in found], engine.budget.halvings
+    def _runs(self, engine: Engine) -> Iterable[tuple[PairBatch, Scores]]:
+        found = pair_batches(engine, self.wiring, self.scoring, lambda b: (b, b.run_clean({})))
+        if engine.budget.halvings:
+            self.held = []
+            return (run for _, run in found)
+        self.held = self.held or [run for _, run in found]
         return self.held
 
 

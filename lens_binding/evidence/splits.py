@@ -1,13 +1,15 @@
 """Splits that keep each independent unit on one side."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
 from jaxtyping import Int
 
 from lens_binding.errors import LensError
+
+Row = TypeVar("Row")
 
 
 def unit_indices(units: Iterable[Any]) -> Int[np.ndarray, " example"]:
@@ -32,3 +34,11 @@ def split(units: Iterable[Any], shares: Sequence[float | int], seed: int = 0) ->
     rank = np.random.default_rng(seed).permutation(count)
     part = np.searchsorted(ends, rank, side="right")[indices]
     return [np.flatnonzero(part == index) for index in range(len(shares))]
+
+
+def split_rows(
+    rows: Sequence[Row], shares: Sequence[float | int], seed: int = 0, units: Any = None
+) -> list[list[Row]]:
+    """The rows themselves. Each is its own unit, unless `units` are given."""
+    parts = split(range(len(rows)) if units is None else units, shares, seed)
+    return [[rows[index] for index in part] for part in parts]

@@ -16,6 +16,7 @@ from sklearn.base import BaseEstimator
 from torch import Tensor
 
 from lens_binding.errors import LensError
+from lens_binding.products import fast_products
 from lens_binding.recipes.files import Saved
 from lens_binding.recipes.site import Site
 from lens_binding.recipes.subspace import Subspace
@@ -109,13 +110,17 @@ class RoleProbe(BaseEstimator, Saved, ABC):
             for step in range(steps):
                 x, y = batches[step % pieces]
                 weights = self._compose(*parts).reshape(x.shape[1], -1, n_classes).permute(2, 1, 0)
-                logits = weights.detach() @ x.T
-                logits[absent] = -torch.inf
-                errors = logits.softmax(0).scatter_add_(0, y, x.new_tensor(-1.0).expand(y.shape))
+                with fast_products():
+                    logits = weights.detach() @ x.T
+                    logits[absent] = -torch.inf
+                    errors = logits.softmax(0).scatter_add_(
+                        0, y, x.new_tensor(-1.0).expand(y.shape)
+                    )
+                    slope = errors @ x / len(x)
                 read.grad = torch.einsum("i,i...->i...", stiffness, read.detach()).contiguous()
                 for embedding in embeddings:
                     embedding.grad = self.penalty * embedding.detach()
-                weights.backward(errors @ x / len(x))
+                weights.backward(slope)
                 adam.step()
                 schedule.step()
 

@@ -44,6 +44,11 @@ class Shape:
     d_vocab: int
     n_ctx: int
 
+    @property
+    def heads_per_key(self) -> int:
+        """How many heads share each key and value."""
+        return self.n_heads // self.n_kv_heads
+
 
 class Adapter(ABC):
     def __init__(self, model: Any) -> None:

@@ -10,6 +10,7 @@ import xxhash
 from torch import Tensor
 
 from lens_binding.model.adapter import Adapter
+from lens_binding.model.passes import run_through
 
 COLUMNS = 4093  # a prime, so that no matrix's own rows line up with these
 SOFTWARE = ("lens-binding", "torch", "transformer-lens", "transformers")
@@ -49,11 +50,17 @@ def fingerprint(adapter: Adapter) -> str | None:
         if not {origin.partition(".")[0] for origin in code.values()} <= LIBRARIES:
             return None
         settings += [code, {name: value for name, value in own.items() if isinstance(value, PLAIN)}]
-    kind = adapter.device.type
-    casting = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-    settings += [kind, casting, torch.backends.cuda.matmul.fp32_precision, _versions()]
-    settings += [adapter.describe(), adapter.configs(), weights_digest(adapter)]
+    settings += [adapter.device.type, _versions(), adapter.describe(), adapter.configs()]
+    settings += [weights_digest(adapter), _behaviour(adapter)]
     return xxhash.xxh3_128_hexdigest(json.dumps(settings, default=str).encode())
+
+
+def _behaviour(adapter: Adapter) -> str:
+    """The exact output on a few tokens, which shows a patched library or another precision."""
+    shape = adapter.shape
+    tokens = torch.arange(min(4, shape.n_ctx, shape.d_vocab), device=adapter.device)[None]
+    output = run_through(adapter, shape.n_layers - 1, tokens, tokens >= 0)
+    return xxhash.xxh3_128_hexdigest(output.float().numpy(force=True).tobytes())
 
 
 def _sums(memory: Tensor) -> list[Tensor]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import PreTrainedModel
 from transformers.utils import logging
@@ -83,8 +84,13 @@ def _boot(
             "connection, set HF_TOKEN if it is gated, or give a local folder."
         ) from error
     except Exception as error:
+        advice = DECODERS_ONLY
+        if device_map is not None or should_reduce_batch_size(error):
+            advice = (
+                "Its weights must all fit on the GPUs: try bfloat16, or a device map over more."
+            )
         raise LensError(
-            f"TransformerLens could not load {name!r} ({first_line(error)}). {DECODERS_ONLY}"
+            f"TransformerLens could not load {name!r} ({first_line(error)}). {advice}"
         ) from error
 
 

@@ -1,7 +1,10 @@
 """Several runs' claims and metrics, side by side."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -12,25 +15,38 @@ from lens_binding.results.result import Result, load
 
 HASHES = ("revision", "data_sha256")
 RECORDED = ("model", "dtype", "weight_processing", *HASHES)
+# The parts of a statement that a run fills in.
+FIGURE, CAVEAT = re.compile(r"\d+(?:[.,]\d+)*"), re.compile(r"(?<=\.) \(.*\)$")
 
 
 def compare(runs: Iterable[Result | str | os.PathLike]) -> Result:
-    """Of results or their folders. Claims are matched by their study and their statement."""
+    """Of results or their folders. Claims are matched by their study and their words."""
     results = [run if isinstance(run, Result) else load(run) for run in runs]
     if len(results) < 2:
         raise LensError("There is nothing to compare. Give two runs or more.")
     labelled = dict(zip(_labels(results), results, strict=True))
-    claims: dict[str, dict[str, str]] = {}
     metrics: dict[str, dict[str, Any]] = {}
+    matched: dict[tuple[str, int], dict[str, Claim]] = {}
     for label, result in labelled.items():
         study = f"{result.study}: " * (len({run.study for run in results}) > 1)
+        seen = Counter[str]()
         for claim in result.claims:
-            statement = study + claim.statement
-            while label in claims.get(statement, {}):
-                statement += " (again)"
-            claims.setdefault(statement, {})[label] = _brief(claim)
+            gist = study + FIGURE.sub("#", CAVEAT.sub("", claim.statement))
+            seen[gist] += 1
+            matched.setdefault((gist, seen[gist]), {})[label] = replace(
+                claim, statement=study + claim.statement
+            )
         for name, value in result.metrics.items():
             metrics.setdefault(study + name, {})[label] = value
+    claims: dict[str, dict[str, str]] = {}
+    for (gist, _), by_run in matched.items():
+        statements = {claim.statement for claim in by_run.values()}
+        heading = gist if len(statements) > 1 else statements.pop()
+        while heading in claims:
+            heading += " (again)"
+        claims[heading] = {
+            label: _brief(claim, bool(statements)) for label, claim in by_run.items()
+        }
     width, lines = max(map(len, labelled)), []
     for statement, verdicts in claims.items():
         lines += [statement, *(f"    {label:<{width}}  {text}" for label, text in verdicts.items())]
@@ -66,7 +82,13 @@ def _labels(results: list[Result]) -> list[str]:
     return labels
 
 
-def _brief(claim: Claim) -> str:
+def _brief(claim: Claim, with_own_words: bool) -> str:
     low, high = claim.margin_interval
     verdict = claim.verdict + ", but slight" * claim.is_slight
-    return f"{verdict}: {claim.value:.3g}, margin {claim.margin:.3g} [{low:.3g}, {high:.3g}]"
+    text = f"{verdict}: {claim.value:.3g}, margin {claim.margin:.3g} [{low:.3g}, {high:.3g}]"
+    if with_own_words:
+        figures = FIGURE.findall(CAVEAT.sub("", claim.statement))
+        text += "".join(
+            [f"; # is {', '.join(figures)}"] * bool(figures) + CAVEAT.findall(claim.statement)
+        )
+    return text

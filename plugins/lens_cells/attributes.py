@@ -46,7 +46,7 @@ class Attributes:
             torch.tensor([fact.cell for discourse in discourses for fact in discourse.facts]),
             np.array([(token, count) for row in found for count, token in enumerate(row)]),
             [discourse.unit for discourse in discourses for _ in discourse.facts],
-            {layer: values.float() for layer, values in zip(layers, captured, strict=True)},
+            dict(zip(layers, captured, strict=True)),
         )
 
     def among(self, chosen: Bool[Tensor, " token"]) -> "Attributes":

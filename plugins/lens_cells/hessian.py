@@ -150,8 +150,6 @@ def _read(
     captured = iter(lens.capture([discourse.prompt for discourse in discourses], reads))
     found: dict[tuple[int, str], tuple[Tensor, Tensor]] = {}
     for layer in layers:
-        *names, attributes = (
-            torch.nn.functional.normalize(next(captured).float(), dim=1) for _ in places
-        )
+        *names, attributes = (torch.nn.functional.normalize(next(captured), dim=1) for _ in places)
         found |= {(layer, m): (seen, attributes) for m, seen in zip(MENTIONS, names, strict=True)}
     return found

@@ -43,7 +43,7 @@ class Circuit(lb.Saved):
         edges = tuple(
             (sender, receiver, float(score)) for (sender, receiver), score in kept.items()
         )
-        return cls(edges, lens.shape.n_heads // lens.shape.n_kv_heads, lens.name)
+        return cls(edges, lens.shape.heads_per_key, lens.name)
 
     def __len__(self) -> int:
         return len(self.edges)

@@ -1,8 +1,7 @@
 """Test heads that were chosen on one split against random heads, on another."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
@@ -55,7 +54,7 @@ class Confirmation:
     """Logit differences on the held-out pairs."""
 
     selection: Selection
-    units: Sequence[object]
+    task: lb.Evidence
     clean: xr.DataArray
     corrupt: xr.DataArray
     alone: xr.DataArray
@@ -89,13 +88,14 @@ class Confirmation:
             xr.concat(parts, "example").assign_coords(example=range(len(held_out)))
             for parts in (patched, ablated)
         )
+        clean, corrupt = (scores.isel(variant=0, drop=True) for scores in (on_clean, on_corrupt))
         set_names = [name for name, group in selection.sets.items() for _ in group]
         head_names = [lb.head_name(head) for [head] in singles]
         return cls(
             selection,
-            held_out.units(),
-            clean=on_clean.isel(variant=0, drop=True),
-            corrupt=on_corrupt.isel(variant=0, drop=True),
+            lb.task_evidence(lens, held_out, (clean, corrupt)),
+            clean,
+            corrupt,
             alone=on_corrupt[:, 1 : 1 + len(singles)].assign_coords(variant=head_names),
             restored=on_corrupt[:, 1 + len(singles) :].assign_coords(variant=set_names),
             knocked_out=on_clean[:, 1:].assign_coords(variant=set_names),
@@ -116,27 +116,19 @@ class Confirmation:
                 measure=measure,
                 values=means.pop("top"),
                 controls=means,
-                units=self.units,
+                units=self.task.units,
                 min_margin=margin,
             )
 
         return [
-            lb.Evidence(
-                statement="The model does the task: clean prompts favour the answer over the foil.",
-                rung="decodable",
-                measure="logit difference",
-                values=self.clean,
-                controls={"corrupt prompts": self.corrupt, "no preference": 0 * self.clean},
-                units=self.units,
-                min_margin=margin,
-            ),
+            replace(self.task, min_margin=margin),
             lb.Evidence(
                 statement=f"Patched one at a time, the top {top} heads act as in discovery.",
                 rung="causal",
                 measure="mean effect in the predicted direction",
                 values=as_predicted[:, :top].mean(1),
                 controls={"random heads": as_predicted[:, top:].mean(1)},
-                units=self.units,
+                units=self.task.units,
                 min_margin=margin / top,
             ),
             against_random_sets(

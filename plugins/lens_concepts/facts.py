@@ -44,10 +44,8 @@ def key_moment(lens: lb.Lens, texts: Any, layer: int) -> Float[Tensor, "d_mlp d_
     """The second moment of an MLP's keys on ordinary text, without first tokens."""
     width = len(lens.weights["mlp_out", layer])
     total, count = torch.zeros(width, width), 0
-    for part in streamed(lens, texts):
-        keys = lens.capture(
-            part, lb.Site("post", layer), lb.Each([lb.At(range(1, len(p))) for p in part])
-        )
+    for part, neurons in streamed(lens, texts, lb.Site("post", layer)):
+        keys = torch.cat([own[1:] for own in neurons.split(list(map(len, part)))])
         total.addmm_(keys.T, keys)
         count += len(keys)
     if not count:

@@ -40,11 +40,11 @@ def value_tokens(lens: lb.Lens, layer: int, top: int = 10) -> list[list[str]]:
 def key_triggers(lens: lb.Lens, texts: Any, layer: int, top: int = 5) -> Triggers:
     """Stream the texts, keeping only each neuron's best. First and last tokens do not count."""
     best = None
-    for part in streamed(lens, texts):
+    for part, neurons in streamed(lens, texts, lb.Site("post", layer)):
         padded = (torch.tensor([NO_TOKEN] * (CONTEXT - 1) + [*p.ids, NO_TOKEN]) for p in part)
         windows = torch.cat([ids.unfold(0, CONTEXT + 1, 1) for ids in padded])
         inner = (windows[:, -3] != NO_TOKEN) & (windows[:, -1] != NO_TOKEN)
-        active = lens.capture(part, lb.Site("post", layer))[inner].T
+        active = neurons[inner].T
         strengths, tokens = active.topk(min(top, active.shape[1]))
         found = Triggers(strengths, windows[inner][tokens])
         both = (

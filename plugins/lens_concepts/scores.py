@@ -23,32 +23,18 @@ class Predictions(NamedTuple):
     is_top: Tensor
 
 
-def in_parts(prompts: Any, tokens: int | None = None) -> Iterator[list[Any]]:
-    """Token ids from any iterable, about so many at a time."""
-    part, held = [], 0
-    for prompt in prompts:
-        part.append(prompt)
-        if (held := held + len(prompt)) >= (tokens or TOKENS_AT_ONCE):
-            yield part
-            part, held = [], 0
-    if part:
-        yield part
-
-
-def streamed(lens: lb.Lens, texts: Any) -> Iterator[list[lb.Prompt]]:
-    """A corpus file, or any iterable of prompts, in parts."""
-    if isinstance(texts, str | os.PathLike):
-        texts = lb.read_corpus(texts)
-    return in_parts(lens.tokenise([text], [f"passage {n}"])[0] for n, text in enumerate(texts, 1))
+def streamed(lens: lb.Lens, texts: Any, site: lb.Site) -> Iterator[tuple[list[lb.Prompt], Tensor]]:
+    """A corpus file, or any iterable of prompts, a part at a time with its activations."""
+    is_file = isinstance(texts, str | os.PathLike)
+    return lens.stream(lb.read_corpus(texts) if is_file else texts, site, tokens=TOKENS_AT_ONCE)
 
 
 def predictions(lens: lb.Lens, prompts: Any, under: Sequence[lb.Recipe] = ()) -> list[Predictions]:
-    """Recipes that have a value for each token need prompts that make one part."""
+    """Recipes that have a value for each token need prompts that make one part of `streamed`."""
     found, end = [], lb.residual(lens.shape.n_layers - 1)
-    for part in in_parts(lens.tokenise(prompts)):
+    for part, streams in lens.stream(prompts, end, under=under, tokens=TOKENS_AT_ONCE):
         following = torch.tensor([token for p in part for token in (*p.ids[1:], 0)])
         scores = []
-        streams = lens.capture(part, end, under=under)
         for x, tokens in zip(
             streams.split(LOGITS_AT_ONCE), following.split(LOGITS_AT_ONCE), strict=True
         ):

@@ -12,13 +12,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 import lens_binding as lb
-from lens_concepts.scores import in_parts, parted
+from lens_concepts.scores import TOKENS_AT_ONCE, parted
 from lens_concepts.tables import read_contrasts
 
 Sides = Float[Tensor, "2 contrast *feature"]
 """The positive texts' activations, and the negative ones'."""
-
-TOKENS_HELD = 512  # at every site
 
 
 @lb.storable
@@ -86,11 +84,10 @@ def read_sides(
         (stem, stem + end) for stem, *ends in map(parted, read_contrasts(contrasts)) for end in ends
     ]
     spans, parts = (lb.Span(len(stem), len(text), last) for stem, text in texts), []
-    for prompts in in_parts(lens.tokenise([text for _, text in texts]), TOKENS_HELD):
-        at = lb.Each([next(spans) for _ in prompts])
-        counts = list(map(len, lens.locate(prompts, at)))
-        captured = lens.capture(prompts, sites, at)
-        parts.append([torch.stack([own.mean(0) for own in x.split(counts)]) for x in captured])
+    for prompts, captured in lens.stream((text for _, text in texts), sites, tokens=TOKENS_AT_ONCE):
+        chosen = lens.locate(prompts, lb.Each([next(spans) for _ in prompts]))
+        by_site = (zip(x.split(list(map(len, prompts))), chosen, strict=True) for x in captured)
+        parts.append([torch.stack([own[at].mean(0) for own, at in rows]) for rows in by_site])
     return [
         torch.cat(own).unflatten(0, (-1, 2)).transpose(0, 1) for own in zip(*parts, strict=True)
     ]

@@ -1,9 +1,8 @@
 """The tables that the tools take: the bundled, model-written examples, or the user's own."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,6 @@ from scipy.sparse.csgraph import connected_components
 import lens_binding as lb
 
 EXAMPLES = Path(__file__).parent / "examples"
-Row = TypeVar("Row")
 
 
 class Contrast(NamedTuple):
@@ -77,10 +75,6 @@ def read_facts(source: Any) -> list[Fact]:
     return list(dict.fromkeys(facts))
 
 
-def parts(rows: Sequence[Row], shares: Sequence[int], seed: int) -> list[list[Row]]:
-    return [[rows[i] for i in part] for part in lb.split(range(len(rows)), shares, seed)]
-
-
 def contrast_units(contrasts: Sequence[tuple[str, str]]) -> list[int]:
     """Pairs that share a text, even by way of others, are one unit."""
     texts, distinct = pd.factorize(pd.Series([text for pair in contrasts for text in pair]))
@@ -92,13 +86,7 @@ def contrast_units(contrasts: Sequence[tuple[str, str]]) -> list[int]:
 
 def three_ways(contrasts: Sequence[Contrast], seed: int) -> list[list[Contrast]]:
     """For fitting, choosing and testing."""
-    split = lb.split(contrast_units(contrasts), [2, 1, 2], seed)
-    return [[contrasts[i] for i in part] for part in split]
-
-
-def digest(rows: Sequence[Any]) -> dict[str, str]:
-    """For a result's provenance."""
-    return {"data_sha256": hashlib.sha256(repr(list(rows)).encode()).hexdigest()}
+    return lb.split_rows(contrasts, [2, 1, 2], seed, contrast_units(contrasts))
 
 
 def _rows(

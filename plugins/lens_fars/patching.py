@@ -10,7 +10,7 @@ from torch import Tensor
 
 import lens_binding as lb
 from lens_fars.subspaces import FARS, RANDOM, VARIANCE, Finder
-from lens_fars.targets import NO_EDIT, Targets, as_long_as, divergence, lead
+from lens_fars.targets import NO_EDIT, Targets, as_long_as, lead
 
 FULL, BYSTANDER = "full replacement", "a third concept"
 MATCHED = {f"{name}, as long as FARS": name for name in (VARIANCE, RANDOM)}
@@ -40,7 +40,7 @@ def across_forms(
     donors = np.stack([labels.find(labels.concepts, forms, labels.instances) for forms in sources])
 
     def outputs(logits: Tensor, examples: Tensor) -> Tensor:
-        kl = divergence(targets.log_p[examples.cpu()], logits.log_softmax(-1))
+        kl = lb.kl_divergence(targets.log_p[examples.cpu()], logits.log_softmax(-1))
         return torch.column_stack([kl, logits.topk(top).indices])
 
     values = targets.scan(lens, {n: steps_at(n, donors) for n in targets.activations}, outputs)
@@ -80,7 +80,7 @@ def across_concepts(
 
     def outputs(logits: Tensor, examples: Tensor) -> Tensor:
         log_p, rows = logits.log_softmax(-1), examples.cpu()
-        own, aimed = (divergence(targets.log_p[r], log_p) for r in (rows, aims[rows]))
+        own, aimed = (lb.kl_divergence(targets.log_p[r], log_p) for r in (rows, aims[rows]))
         return torch.column_stack([lead(log_p, choices[rows]), aimed < own, own])
 
     def steps_at(layer: int) -> dict[str, np.ndarray]:

@@ -13,7 +13,6 @@ import lens_binding as lb
 Pooling = Literal["last", "mean"]
 Vectors = Float[np.ndarray, "text width"]
 
-POOLED_AT_ONCE = 128  # texts, whose every token is held at every layer
 NGRAMS = 3000
 
 
@@ -43,14 +42,12 @@ def _pooled(
     lens: lb.Lens, prompts: Sequence[lb.Prompt], sites: list[lb.Site], pooling: Pooling
 ) -> list[np.ndarray]:
     if pooling == "last":
-        return [values.float().numpy() for values in lens.capture(prompts, sites, lb.Last())]
-    means = torch.empty(len(sites), len(prompts), lens.shape.d_model)
-    for rows in torch.tensor([len(p) for p in prompts]).argsort().split(POOLED_AT_ONCE):
-        part = [prompts[row] for row in rows]
-        for site, values in enumerate(lens.capture(part, sites)):
-            texts = values.float().split([len(prompt) for prompt in part])
-            means[site, rows] = torch.stack(list(map(_mean_after_first, texts)))
-    return list(means.numpy())
+        return [values.numpy() for values in lens.capture(prompts, sites, lb.Last())]
+    parts = []
+    for part, captured in lens.stream(prompts, sites):
+        by_site = (values.split(list(map(len, part))) for values in captured)
+        parts.append([torch.stack(list(map(_mean_after_first, texts))) for texts in by_site])
+    return [torch.cat(means).numpy() for means in zip(*parts, strict=True)]
 
 
 def _mean_after_first(tokens: Float[torch.Tensor, "token width"]) -> Float[torch.Tensor, " width"]:

@@ -91,12 +91,6 @@ class Targets:
         return xr.DataArray(shaped, {"layer": list(steps), "edit": edits}, axes)
 
 
-def divergence(expected: Float[Tensor, "row vocab"], log_p: Float[Tensor, "row vocab"]) -> Tensor:
-    """KL(expected ‖ p), from log-probabilities."""
-    expected = expected.to(log_p.device)
-    return (expected - log_p).mul_(expected.exp()).sum(1)
-
-
 def lead(logits: Float[Tensor, "row vocab"], pairs: Int[Tensor, "row 2"]) -> Float[Tensor, " row"]:
     """How far each row's first token is ahead of its second."""
     first, second = logits.gather(1, pairs.to(logits.device)).unbind(1)

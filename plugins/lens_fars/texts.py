@@ -1,6 +1,5 @@
 """Texts that are labelled by concept, form and instance, from the benchmark or a user's table."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -92,8 +91,7 @@ class Texts:
 
     def digest(self) -> dict[str, str]:
         """For a result's provenance."""
-        rows = self.table[list(REQUIRED)].to_numpy().tolist()
-        return {"data_sha256": hashlib.sha256(repr(rows).encode()).hexdigest()}
+        return lb.data_digest(self.table[list(REQUIRED)].to_numpy().tolist())
 
 
 def _typed(cell: Any) -> str:

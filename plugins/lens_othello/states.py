@@ -31,7 +31,7 @@ class States:
         """One forward pass serves every layer."""
         layers = list(layers)
         captured = lens.capture(prompts(games), [lb.residual(layer) for layer in layers])
-        return cls(games, {n: values.float() for n, values in zip(layers, captured, strict=True)})
+        return cls(games, dict(zip(layers, captured, strict=True)))
 
     @cached_property
     def where(self) -> tuple[np.ndarray, ...]:

@@ -110,6 +110,22 @@ def test_runs_are_compared_by_what_differs(tmp_path, capsys):
     assert main(["compare", str(STORED)]) == 2
 
 
+def test_claims_line_up_whatever_numbers_a_run_puts_in_them():
+    run = lb.load(STORED)
+
+    def saying(*statements):
+        return replace(run, claims=[replace(run.claims[0], statement=own) for own in statements])
+
+    one = saying("The top 3 heads help.", "So does 0.5 of it.")
+    other = saying("The top 7 heads help.", "So does 0.5 of it. (This says little.)")
+    table = lb.compare([one, other]).tables["Claims"]
+    assert table.index.tolist() == ["The top # heads help.", "So does # of it."]
+    assert table.map(lambda cell: cell.partition("# is ")[2]).values.tolist() == [
+        ["3", "7"],
+        ["0.5", "0.5 (This says little.)"],
+    ]
+
+
 def test_exported_text_is_no_formula(tmp_path):
     assert main(["export", str(STORED), str(tmp_path / "paper"), "--no-figures"]) == 0
     with (tmp_path / "paper/table-1-words.csv").open(encoding="utf-8-sig") as file:

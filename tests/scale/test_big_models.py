@@ -1,11 +1,13 @@
 """Running out of memory, half precision, device maps and GPUs."""
 
+import contextlib
 import gc
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from transformer_lens.model_bridge import TransformerBridge
 
 import lens_binding as lb
 import tiny
@@ -44,7 +46,13 @@ def test_when_one_prompt_does_not_fit(lens):
     lens.provenance()
     with holding_only(lens, 0)[0], pytest.raises(lb.LensError, match="Even one prompt"):
         lens.logits(["Then Tom left", "Then Amy left"])
-    assert not lens.provenance()["shortcuts_dropped"]
+
+
+def test_running_out_while_the_shortcuts_are_checked_costs_none_of_them(lens):
+    fresh = lb.attach(lens.model, progress=False)
+    with holding_only(fresh, 2)[0], contextlib.suppress(torch.OutOfMemoryError):
+        fresh.provenance()
+    assert not fresh.provenance()["shortcuts_dropped"]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -57,9 +65,8 @@ def test_half_precision_gives_full_precision_numbers(architecture, kind, dtype):
         assert error < 0.2 * size + 0.02, name
 
 
+@pytest.mark.skipif(tiny.HAS_HOOKED, reason="TransformerLens 3 offloads nothing")
 def test_a_model_that_is_partly_on_disk(tmp_path):
-    from transformer_lens.model_bridge import TransformerBridge
-
     places = {"model.layers.1": "disk", "model.layers.2": "disk", "lm_head": "disk"}
     rest = ("model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm")
     model = TransformerBridge.boot_transformers(
@@ -75,7 +82,10 @@ def test_a_model_that_is_partly_on_disk(tmp_path):
 
 
 def test_a_device_map_is_passed_on():
-    lens = lb.attach(tiny.folder("llama"), device_map="auto", progress=False)
+    boot = TransformerBridge.boot_transformers
+    with patch.object(TransformerBridge, "boot_transformers", wraps=boot) as booting:
+        lens = lb.attach(tiny.folder("llama"), device_map="auto", progress=False)
+    assert booting.call_args.kwargs["device_map"] == "auto"
     expected = tiny.lens("llama", "bridge").logits("Then Tom left")
     torch.testing.assert_close(lens.logits("Then Tom left"), expected, atol=1e-3, rtol=1e-3)
     with pytest.raises(lb.LensError, match="needs a hub name or a folder"):
@@ -84,11 +94,13 @@ def test_a_device_map_is_passed_on():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda", "mps"])
-def test_on_a_gpu(architecture, kind, device):
+def test_on_a_gpu(architecture, kind, device, tmp_path, monkeypatch):
+    monkeypatch.delenv("LENS_BINDING_STORE_GB")
     if not getattr(torch, device).is_available():
         pytest.skip(f"needs {device}")
-    lens = lb.attach(tiny.model(architecture, kind), device=device, progress=False)
+    lens = lb.attach(tiny.model(architecture, kind), device=device, store=tmp_path)
     assert_same(*(results(every_call(own)) for own in (lens, tiny.lens(architecture, kind))))
+    assert list(tmp_path.glob("*/*.safetensors"))
 
 
 @pytest.mark.gpu

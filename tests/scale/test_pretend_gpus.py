@@ -59,6 +59,8 @@ def studying(name, folder):
     study, inputs = registry.find(name), INPUTS[name](folder) if name in INPUTS else {}
     if "lens" in inputs:
         model = inputs.pop("lens").model
+        if "tuned" in inputs:
+            inputs["tuned"] = lb.attach(inputs["tuned"], device="pretend:0").model
     elif study.check_model:
         model = study.find_model(study.check_model)
     else:

@@ -139,6 +139,13 @@ def test_the_users_code_switches_it_off(model, folder):
     assert shards(folder) == stored
 
 
+def test_a_patched_library_hits_nothing(model):
+    checked(model)
+    softmax = torch.nn.functional.softmax
+    with patch.object(torch.nn.functional, "softmax", lambda x, **own: softmax(2 * x, **own)):
+        assert checked(model) == 40
+
+
 def test_any_one_weight_changes_the_digest(model):
     model.blocks[0].register_parameter("large", large := torch.nn.Parameter(torch.randn(300, 333)))
     adapter, rng = adapt(model), np.random.default_rng(0)

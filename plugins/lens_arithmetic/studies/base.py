@@ -1,6 +1,5 @@
 """What the route's studies share: their requests, their fitting and their manifest."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -89,4 +88,4 @@ class RouteStudy(lb.Study):
 
 
 def _digest(requests: Sequence[Request]) -> str:
-    return hashlib.sha256(repr([(r.text, r.call) for r in requests]).encode()).hexdigest()
+    return lb.data_digest((request.text, request.call) for request in requests)["data_sha256"]

@@ -11,20 +11,13 @@ from lens_arithmetic.studies.helix import EXAMPLES, HelixStudy, at_operand, oper
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trace(HelixStudy):
+class Trace(lb.TraceStudy, HelixStudy):
     """Trace the first operand's helix to the heads that write it and read it."""
 
     layer: int | None = None
     """By default the middle one."""
-    top: int = 5
-    draws: int = 3
-    """How many random subspaces it must beat."""
 
     presets: ClassVar[lb.Presets] = {"tiny": {"top": 2, "draws": 1}}
-
-    def check(self) -> None:
-        self.require(top=1, draws=1)
-        super().check()
 
     def run(self, lens: lb.Lens) -> lb.Result:
         values, rng = operands(lens), np.random.default_rng(self.seed)
@@ -45,7 +38,7 @@ class Trace(HelixStudy):
             totals = ([f" {total}" for total in side + addends] for side in both)
             return lb.Aligned(lb.Pairs(*texts, *totals), at_operand())
 
-        return lb.confirm_trace(
+        return self.confirm(
             lens,
             lb.Subspace(weights.T, site, lens.name, x.mean(0)),
             sums(fit),
@@ -53,7 +46,4 @@ class Trace(HelixStudy):
             name="the operand's helix",
             note=f"Fitted to {len(fit)} numbers, and tested on sums that begin with {len(test)} "
             "others.",
-            top=self.top,
-            draws=self.draws,
-            seed=self.seed,
         )

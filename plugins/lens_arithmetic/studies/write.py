@@ -124,5 +124,4 @@ def _scores(
 
 
 def _kl(clean: Float[Tensor, "row vocab"], edited: Float[Tensor, "row vocab"]) -> np.ndarray:
-    terms = F.kl_div(edited.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True)
-    return terms.sum(1).numpy()
+    return lb.kl_divergence(clean.log_softmax(1), edited.log_softmax(1)).numpy()

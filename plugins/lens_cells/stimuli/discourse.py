@@ -4,7 +4,6 @@ A cell is (entity index, relation index), both from 1. Entities are numbered in 
 the text introduces them, and relations in the order in which their first attributes appear.
 """
 
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -170,7 +169,7 @@ def occurrences(text: str, words: str) -> list[int]:
 
 def digest(*parts: Sequence[Discourse]) -> dict[str, str]:
     """For a result's provenance."""
-    return {"data_sha256": hashlib.sha256(repr(parts).encode()).hexdigest()}
+    return lb.data_digest(parts)
 
 
 def _starts(text: str, mention: Mention) -> list[int]:

@@ -62,8 +62,7 @@ class DiscourseStudy(Design, lb.Study):
         if self.data is None:
             return generate_splits(self, sizes, self.seed)
         own = self.own_discourses()
-        parts = lb.split([discourse.unit for discourse in own], sizes, self.seed)
-        return [[own[index] for index in part] for part in parts]
+        return lb.split_rows(own, sizes, self.seed, [discourse.unit for discourse in own])
 
 
 @dataclass(frozen=True, kw_only=True)

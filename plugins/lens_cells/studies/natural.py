@@ -47,8 +47,7 @@ class Natural(lb.Study):
 
     def run(self, lens: lb.Lens) -> lb.Result:
         documents = read_discourses(self.data, skip_unclear=self.skip_unclear)
-        parts = lb.split([document.unit for document in documents], SHARES, self.seed)
-        splits = [[documents[index] for index in part] for part in parts]
+        splits = lb.split_rows(documents, SHARES, self.seed, [own.unit for own in documents])
         # In prose, "is" leads to "a" or "the" more often than to an answer.
         with_choice = [document for document in splits[-1] if len(document.facts) > 1]
         quiz = replace(Quiz.of(lens, with_choice, "direct", seed=self.seed), forced_choice=True)

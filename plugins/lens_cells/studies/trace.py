@@ -10,7 +10,7 @@ from lens_cells.studies.base import ABLE_MODEL, QuizStudy, check_depth
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trace(QuizStudy):
+class Trace(lb.TraceStudy, QuizStudy):
     """Trace the cells' subspace to the heads that write it and read it."""
 
     index: Literal["relation", "entity"] = "relation"
@@ -21,9 +21,7 @@ class Trace(QuizStudy):
     n_fit: int = 24
     """How many cases fit the subspace and choose the heads."""
     n_test: int = 24
-    top: int = 5
     draws: int = 2
-    """How many random subspaces it must beat."""
 
     default_model: ClassVar[str] = ABLE_MODEL
     presets: ClassVar[lb.Presets] = {
@@ -31,7 +29,7 @@ class Trace(QuizStudy):
     }
 
     def check(self) -> None:
-        self.require(rank=1, n_fit=2, n_test=1, top=1, draws=1)
+        self.require(rank=1, n_fit=2, n_test=1)
         check_depth(self.depth)
         super().check()
 
@@ -44,7 +42,7 @@ class Trace(QuizStudy):
         [subspace] = Attributes.read(lens, fit.discourses, layers).subspaces(
             lens, layers, self.rank
         )
-        return lb.confirm_trace(
+        return self.confirm(
             lens,
             subspace,
             self._moved(fit),
@@ -52,9 +50,6 @@ class Trace(QuizStudy):
             name="the cells' subspace",
             note=f"The attribute of the next {self.index} is given the coordinates that it has "
             "when it stands in the cell that is asked about.",
-            top=self.top,
-            draws=self.draws,
-            seed=self.seed,
         )
 
     def _moved(self, quiz: Quiz) -> lb.Aligned:

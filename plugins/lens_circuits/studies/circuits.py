@@ -30,7 +30,7 @@ class Circuits(PairStudy):
     presets: ClassVar[lb.Presets] = {"tiny": {"n": 8, "top": 2, "draws": 2}}
 
     def check(self) -> None:
-        self.require(top=1, draws=1, **({} if self.screen is None else {"screen": self.top}))
+        self.require(top=1, draws=1, screen=self.top)
         super().check()
 
     def run(self, lens: lb.Lens) -> lb.Result:

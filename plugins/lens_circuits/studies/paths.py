@@ -111,10 +111,7 @@ class Paths(PairStudy):
 def _inputs(lens: lb.Lens, graph: lb.Graph, senders: Sequence[str]) -> dict[str, list[str]]:
     """The ways into these senders that two heads or MLPs can reach."""
     heads = [head for name in senders if (head := lb.parse_head(name))]
-    sharing, names = (
-        lens.shape.n_heads // lens.shape.n_kv_heads,
-        ", ".join(map(lb.head_name, heads)),
-    )
+    sharing, names = lens.shape.heads_per_key, ", ".join(map(lb.head_name, heads))
     inputs = {
         f"the {word} of {names}": [
             f"{layer}.{head if letter == 'q' else head // sharing} {letter}"

@@ -37,7 +37,7 @@ class Bridge(lb.Study):
     presets: ClassVar[lb.Presets] = {"tiny": {"heads": 2, "n": 2, "draws": 1}}
 
     def check(self) -> None:
-        self.require(heads=1, n=1, draws=1, **({} if self.rank is None else {"rank": 1}))
+        self.require(heads=1, n=1, draws=1, rank=1)
 
     def run(self, lens: lb.Lens) -> lb.Result:
         if lens.shape.n_layers < 2:

@@ -1,5 +1,6 @@
 """Are activations sparse in an over-complete dictionary?"""
 
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -11,9 +12,8 @@ from torch import Tensor
 
 import lens_binding as lb
 from lens_concepts.dictionaries import Dictionary, learn_atoms, read_atoms
-from lens_concepts.scores import in_parts, losses
+from lens_concepts.scores import losses, streamed
 from lens_concepts.studies.base import CorpusStudy, at_depth
-from lens_concepts.tables import parts
 from lens_concepts.vocabulary import listed, top_tokens
 
 OURS, PCA, RANDOM = "dictionary", "PCA", "random atoms"
@@ -39,14 +39,14 @@ class Sparse(CorpusStudy):
     presets: ClassVar[lb.Presets] = {"tiny": {"passages": 16, "atoms": 8, "sparsity": 2}}
 
     def check(self) -> None:
-        self.require(sparsity=1, **({} if self.atoms is None else {"atoms": 1}))
+        self.require(sparsity=1, atoms=1)
         super().check()
 
     def run(self, lens: lb.Lens) -> lb.Result:
         width = lens.shape.d_model
         outside = None if self.decoder is None else read_atoms(self.decoder, width)
         site = lb.residual(at_depth(lens, 0.5) if self.layer is None else self.layer)
-        training, test = parts(self.ordinary(lens, 32), [5, 1], self.seed)
+        training, test = lb.split_rows(self.ordinary(lens, 32), [5, 1], self.seed)
         seen, new = (lens.capture(own, site, _past_opening(own)) for own in (training, test))
         count = self.atoms or 3 * width // 2
         atoms = learn_atoms(seen, count, seed=self.seed) if outside is None else outside
@@ -111,10 +111,12 @@ class Sparse(CorpusStudy):
         self, lens: lb.Lens, dictionary: Dictionary, texts: list[list[int]]
     ) -> np.ndarray:
         found = []
-        for part in in_parts(texts):
-            at = _past_opening(part)
-            made = dictionary.reconstruct(lens.capture(part, dictionary.site, at), self.sparsity)
-            found.append(losses(lens, part, [lb.Recipe(dictionary.site, at, lb.Patch(made))]))
+        for part, x in streamed(lens, texts, dictionary.site):
+            later = torch.cat([own[SKIPPED:] for own in x.split(list(map(len, part)))])
+            made = lb.Patch(dictionary.reconstruct(later, self.sparsity))
+            found.append(
+                losses(lens, part, [lb.Recipe(dictionary.site, _past_opening(part), made)])
+            )
         return np.concatenate(found)
 
     def _named(
@@ -138,5 +140,5 @@ class Sparse(CorpusStudy):
         return pd.DataFrame(rows, columns=["atom", "strongest at the end of", "promotes"])
 
 
-def _past_opening(texts: list[list[int]]) -> lb.Positions:
+def _past_opening(texts: Sequence[Sized]) -> lb.Positions:
     return lb.Each([lb.At(range(SKIPPED, len(ids))) for ids in texts])

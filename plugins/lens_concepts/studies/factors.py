@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import lens_binding as lb
 from lens_concepts import vocabulary
-from lens_concepts.tables import Example, digest, example, read_examples
+from lens_concepts.tables import Example, example, read_examples
 
 PARTNERS = 10  # pairs that each one is the query for
 
@@ -72,7 +72,7 @@ class Factors(lb.Study):
             },
             figures=[_draw(words, points[:, :2].numpy().round(4))],
             objects={"factors": subspace},
-            provenance=digest(self.pairs),
+            provenance=lb.data_digest(self.pairs),
         )
 
 

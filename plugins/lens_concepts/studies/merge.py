@@ -10,7 +10,7 @@ import lens_binding as lb
 from lens_concepts.editing import weight_difference, with_random_signs
 from lens_concepts.scores import losses
 from lens_concepts.studies.base import CorpusStudy
-from lens_concepts.tables import digest, example
+from lens_concepts.tables import example
 
 SCALES = (-1.0, -0.5, 0.0, 0.5, 1.0)
 TARGET, ORDINARY, RANDOM = "target texts", "ordinary text", "target texts, random signs"
@@ -94,7 +94,7 @@ class Merge(CorpusStudy):
                     "Along the difference", curves, label="log p gained a token", dashed=[RANDOM]
                 )
             ],
-            provenance=digest(target),
+            provenance=lb.data_digest(target),
         )
 
     def _difference(self, lens: lb.Lens, texts: Any) -> tuple[lb.WeightEdit, np.ndarray, str]:

@@ -17,9 +17,7 @@ from lens_concepts.studies.base import CorpusStudy, at_depth
 from lens_concepts.tables import (
     Contrast,
     contrast_units,
-    digest,
     example,
-    parts,
     read_contrasts,
     three_ways,
 )
@@ -58,7 +56,7 @@ class Project(CorpusStudy):
 
     def run(self, lens: lb.Lens) -> lb.Result:
         training, validation, test = three_ways(self.contrasts, self.seed)
-        choosing, judging = parts(self.ordinary(lens, 32), [1, 2], self.seed)
+        choosing, judging = lb.split_rows(self.ordinary(lens, 32), [1, 2], self.seed)
         every = unwanted_subspaces(lens, training, range(lens.shape.n_layers), max(self.ranks))
         settings = {
             (first, rank): [replace(own, basis=own.basis[:, :rank]) for own in every[first:]]
@@ -112,7 +110,7 @@ class Project(CorpusStudy):
                 "The search, on validation pairs": search.reset_index(),
             },
             objects={"edit": project_out(lens, chosen), "subspaces": chosen},
-            provenance=digest(self.contrasts),
+            provenance=lb.data_digest(self.contrasts),
         )
 
 

@@ -11,7 +11,7 @@ import lens_binding as lb
 from lens_concepts.editing import with_random_signs
 from lens_concepts.facts import causal_trace, key_moment, rome
 from lens_concepts.studies.base import CorpusStudy
-from lens_concepts.tables import Fact, digest, example, parts, read_facts
+from lens_concepts.tables import Fact, example, read_facts
 
 EDITED, RANDOM, INTACT = "edited", "a random value", "no edit"
 MOST_LOST = 0.1
@@ -41,11 +41,11 @@ class Rome(CorpusStudy):
     def check(self) -> None:
         self.require(steps=1)
         super().check()
-        parts(self.facts, [1, 3] if self.layer is None else [1], self.seed)
+        lb.split_rows(self.facts, [1, 3] if self.layer is None else [1], self.seed)
 
     def run(self, lens: lb.Lens) -> lb.Result:
         traced, edited = (
-            parts(self.facts, [1, 3], self.seed) if self.layer is None else [self.facts] * 2
+            lb.split_rows(self.facts, [1, 3], self.seed) if self.layer is None else [self.facts] * 2
         )
         trace = causal_trace(lens, traced, seed=self.seed).mean("fact")
         # What the last MLP writes at the subject, no head can carry to the answer.
@@ -118,7 +118,7 @@ class Rome(CorpusStudy):
                 )
             ],
             objects={"edits": edits},
-            provenance=digest(self.facts),
+            provenance=lb.data_digest(self.facts),
         )
 
 

@@ -20,9 +20,7 @@ from lens_concepts.studies.base import CorpusStudy, at_depth
 from lens_concepts.tables import (
     Contrast,
     contrast_units,
-    digest,
     example,
-    parts,
     read_contrasts,
     three_ways,
 )
@@ -69,7 +67,7 @@ class SteeringStudy(CorpusStudy):
 
     def run(self, lens: lb.Lens) -> lb.Result:
         training, validation, test = three_ways(self.contrasts, self.seed)
-        choosing, judging = parts(self.ordinary(lens, tokens=16), [1, 1], self.seed)
+        choosing, judging = lb.split_rows(self.ordinary(lens, tokens=16), [1, 1], self.seed)
         candidates = self.candidates(lens, training, validation)
         tried = {name: [own.steering] for name, own in candidates.items()}
         search = (
@@ -129,7 +127,7 @@ class SteeringStudy(CorpusStudy):
             },
             figures=[_curves(found.mean(["example", "passage"]))],
             objects={"steering": chosen},
-            provenance=digest(self.contrasts),
+            provenance=lb.data_digest(self.contrasts),
         )
 
     def _measure(

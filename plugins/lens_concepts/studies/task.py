@@ -11,7 +11,7 @@ import torch
 import xarray as xr
 
 import lens_binding as lb
-from lens_concepts.tables import Example, digest, example, parts, read_examples
+from lens_concepts.tables import Example, example, read_examples
 from lens_concepts.tasks import answers_rightly, ask, task_vectors
 from lens_concepts.vocabulary import direction_table
 
@@ -48,7 +48,7 @@ class Task(lb.Study):
         return [] if self.data is None else ["task"]
 
     def run(self, lens: lb.Lens) -> lb.Result:
-        shown, validation, test = parts(self.examples, [1, 1, 2], self.seed)
+        shown, validation, test = lb.split_rows(self.examples, [1, 1, 2], self.seed)
         vectors = task_vectors(
             lens, shown, range(lens.shape.n_layers), shots=self.shots, seed=self.seed
         )
@@ -136,5 +136,5 @@ class Task(lb.Study):
                 lb.Figure.lines("Choosing the layer", curve, "On validation.", label="probability")
             ],
             objects={"task_vector": chosen},
-            provenance=digest(self.examples),
+            provenance=lb.data_digest(self.examples),
         )

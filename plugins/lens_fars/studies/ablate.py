@@ -15,7 +15,7 @@ from lens_fars.questions import Questions, check_questions
 from lens_fars.reading import read
 from lens_fars.studies.base import EditStudy
 from lens_fars.subspaces import FARS, Finder
-from lens_fars.targets import NO_EDIT, Targets, as_long_as, divergence, lead
+from lens_fars.targets import NO_EDIT, Targets, as_long_as, lead
 
 MEASURES = ["logit difference", "answer beats foil", "answer is top", "KL"]
 
@@ -45,7 +45,7 @@ class Ablate(EditStudy):
         def outputs(logits: Tensor, examples: Tensor) -> Tensor:
             rows = examples.cpu()
             ahead, top = lead(logits, choices[rows]), logits.argmax(1).cpu() == choices[rows, 0]
-            kl = divergence(targets.log_p[rows], logits.log_softmax(-1))
+            kl = lb.kl_divergence(targets.log_p[rows], logits.log_softmax(-1))
             return torch.column_stack([ahead, ahead > 0, top.to(logits.device), kl])
 
         steps = {layer: _removals(targets, layer, finders) for layer in targets.activations}

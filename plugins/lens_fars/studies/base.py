@@ -42,7 +42,7 @@ class FormStudy(lb.Study):
         return finders(self.chosen_rank, self.seed)
 
     def check(self) -> None:
-        self.require(instances=FOLDS, **({} if self.rank is None else {"rank": 1}))
+        self.require(instances=FOLDS, rank=1)
         if self.instances > MOST_INSTANCES:
             raise lb.LensError(f"instances is {self.instances}. Give at most {MOST_INSTANCES}.")
         self.finders()

@@ -13,19 +13,15 @@ from lens_fars.subspaces import find_subspace
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trace(FormStudy):
+class Trace(lb.TraceStudy, FormStudy):
     """Trace FARS to the heads that write it and read it, where an answer is due."""
 
     layer: int | None = None
     """By default the middle one."""
-    top: int = 5
-    draws: int = 3
-    """How many random subspaces it must beat."""
 
     presets: ClassVar[lb.Presets] = {"tiny": {"top": 2, "draws": 1}}
 
     def check(self) -> None:
-        self.require(top=1, draws=1)
         super().check()
         check_questions(self.texts)
 
@@ -34,7 +30,7 @@ class Trace(FormStudy):
         layer = (lens.shape.n_layers - 1) // 2 if self.layer is None else self.layer
         fit = np.flatnonzero(texts.folds != 0)
         x = read(lens, [questions.prompts[row] for row in fit], [layer])[layer]
-        return lb.confirm_trace(
+        return self.confirm(
             lens,
             find_subspace(lens, x, texts[fit], layer, self.chosen_rank),
             self._across_concepts(questions, fold=1),
@@ -42,9 +38,6 @@ class Trace(FormStudy):
             name="FARS",
             note=f"{self.describe()} Each question's last token is compared with that of another "
             "concept in another form.",
-            top=self.top,
-            draws=self.draws,
-            seed=self.seed,
         )
 
     def _across_concepts(self, questions: Questions, fold: int) -> lb.Aligned:

@@ -1,6 +1,5 @@
 """What the studies share: their model, their games and their probes."""
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -105,11 +104,10 @@ class OneLayerStudy(BoardStudy):
         return train, probes.layer, probes.best
 
     def check(self) -> None:
-        if self.layer is not None:
-            self.require(layer=0)
+        self.require(layer=0)
         super().check()
 
 
 def digest(games: Games) -> dict[str, str]:
     """For a result's provenance."""
-    return {"data_sha256": hashlib.sha256(games.squares.tobytes()).hexdigest()}
+    return lb.data_digest(games.transcripts())

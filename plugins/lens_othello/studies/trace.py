@@ -15,25 +15,19 @@ EARLIEST, LATEST = 8, 50  # moves, between which games branch
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trace(OneLayerStudy):
+class Trace(lb.TraceStudy, OneLayerStudy):
     """Trace the board's colours to the heads that write them and read them."""
 
-    top: int = 5
     draws: int = 5
-    """How many random subspaces it must beat."""
 
     presets: ClassVar[lb.Presets] = {"tiny": TINY | {"top": 2, "draws": 1}}
-
-    def check(self) -> None:
-        self.require(top=1, draws=1)
-        super().check()
 
     def run(self, lens: lb.Lens) -> lb.Result:
         before_the_last = range(max(1, lens.shape.n_layers - 1))  # which no head could read
         _, probes = self.probe_layers(lens, before_the_last if self.layer is None else [self.layer])
         layer, directions = probes.layer, square_directions(probes.best)
         colours = directions[..., NEXT] - directions[..., OTHER]
-        return lb.confirm_trace(
+        return self.confirm(
             lens,
             lb.Subspace(colours, lb.residual(layer), lens.name),
             self._branching(self.validation_games()),
@@ -41,9 +35,6 @@ class Trace(OneLayerStudy):
             name="the discs' colours",
             note=f"{self.describe()} Two games differ in their last move, and each is scored by "
             "the moves that are legal in it alone.",
-            top=self.top,
-            draws=self.draws,
-            seed=self.seed,
         )
 
     def _branching(self, games: Games) -> lb.Aligned:

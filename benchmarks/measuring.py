@@ -1,0 +1,82 @@
+"""Arithmetic done, memory held, and what this machine can multiply."""
+
+import functools
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import psutil
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from timing import timed
+
+
+class _Counting(TorchDispatchMode):
+    """torch's own counter hooks every module, which would switch the shortcuts off."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        found = op(*args, **kwargs or {})
+        if op.overloadpacket in flop_registry:
+            self.flops += flop_registry[op.overloadpacket](*args, **kwargs or {}, out_val=found)
+        elif "_linear_pointwise" in op.name():
+            self.flops += 2 * found.numel() * args[0].shape[-1]
+        return found
+
+
+def flops(work):
+    """Of torch's matrix products, in a run of its own, since counting takes time."""
+    with _Counting() as counter:
+        work()
+    return counter.flops
+
+
+@functools.cache
+def multiply_rates(device="cpu", dtype=torch.float32):
+    """FLOP/s on large square matrices, by each kernel at hand. Shares are of the fastest."""
+    size = 2048 if device == "cpu" else 8192
+    a, b = torch.randn(2, size, size, device=device).to(dtype)
+    kernels = {"torch.matmul": lambda: a @ b}
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        kernels["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+    return {
+        name: 2 * size**3 / min(timed(lambda run=run: run()[0, 0].item())[1] for _ in range(20))
+        for name, run in kernels.items()
+    }
+
+
+def watched(work):
+    """Its seconds, and this process's peak resident bytes meanwhile."""
+    process, samples, done = psutil.Process(), [], []
+
+    def watch():
+        while not done:
+            samples.append(process.memory_info().rss)
+            time.sleep(0.02)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(watch)
+        try:
+            _, seconds = timed(work)
+        finally:
+            done.append(True)
+    return seconds, max(samples)
+
+
+def apart(function, *arguments):
+    """In a new process, so that no earlier work's memory is counted."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*names):
+    print()
+    row(*names)
+    print("|---" * len(names) + "|")
