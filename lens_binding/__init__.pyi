@@ -11,6 +11,7 @@ from .evidence.claims import Claim as Claim
 from .evidence.claims import Evidence as Evidence
 from .evidence.claims import Published as Published
 from .evidence.claims import judge as judge
+from .evidence.claims import judge_task as judge_task
 from .evidence.paired import paired_tests as paired_tests
 from .evidence.permutation import PermutationTest as PermutationTest
 from .evidence.permutation import permutation_test as permutation_test

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lens-binding", description="Fast, controlled studies of a language model's insides."
     )
+    parser.add_argument("--version", action="version", version=version("lens-binding"))
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, act: Callable[[Any], int], about: str) -> Callable[..., Any]:
@@ -92,7 +94,10 @@ def _compare(options: Any) -> int:
 def _export(options: Any) -> int:
     from lens_binding.results.result import load
 
-    print(*load(options.run).export(options.out, figures=not options.no_figures), sep="\n")
+    result = load(options.run)
+    print(*result.export(options.out, figures=not options.no_figures), sep="\n")
+    if views := [figure.title for figure in result.figures if figure.library == "circuitsvis"]:
+        print(f"Left out, since CircuitsVis draws no SVG: {'; '.join(views)}.")
     return 0
 
 
@@ -135,7 +140,7 @@ def _run_parser() -> argparse.ArgumentParser:
     add("--model", metavar="NAME", help="a hub name or a folder (default: the study's own)")
     add("--out", metavar="DIR", type=Path, help="the run folder (default: a new one under runs/)")
     add("--overwrite", action="store_true", help="replace the run that is in --out")
-    add("--preset", help="a named set of the study's parameters, such as full")
+    add("--preset", help="full, the recorded results' sizes; or tiny, too small for a verdict")
     add("--device", help="cpu, cuda, cuda:1, mps (default: a GPU if there is one)")
     add("--device-map", metavar="HOW", help="spread the model over the GPUs: auto or balanced")
     add("--dtype", choices=["float32", "float64", "bfloat16", "float16"])
@@ -158,6 +163,8 @@ def _run(arguments: list[str]) -> int:
             return 0
         raise LensError(f"Name a study first. Choose from: {', '.join(registry.studies())}.")
     name, *flags = rest
+    if wants_help:
+        print(f"\nThe default model of {name} is {registry.find(name).default_model}.\n")
     study = _parse_study(name, flags, options.preset)
 
     from lens_binding.results.storage import check_destination

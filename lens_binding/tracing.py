@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from lens_binding.errors import LensError
-from lens_binding.evidence.claims import Evidence, judge
+from lens_binding.evidence.claims import Evidence, judge_task
 from lens_binding.heads import draw_attention, draw_nodes, parse_head
 from lens_binding.lens import Lens
 from lens_binding.recipes.positions import Positions
@@ -98,7 +98,7 @@ def confirm_trace(
         title=f"The heads that write and read {name}",
         summary=f"{note} It has rank {subspace.rank}, at {subspace.site.hook}.\n"
         f"Writers: {', '.join(writers)}. Readers: {', '.join(readers)}.".lstrip(),
-        claims=judge(evidence, seed),
+        claims=judge_task(evidence, seed),
         metrics={"writers_share": written[FITTED].mean(), "readers_effect": read[FITTED].mean()},
         arrays={"writes": found.writes, "reads": found.reads},
         tables={

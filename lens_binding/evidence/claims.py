@@ -1,7 +1,7 @@
 """Claims, and the one rule that gives each its verdict."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -80,12 +80,25 @@ class Claim:
             f"    {self.measure}: {self.value:.3g}; {strongest}: {self.controls[strongest]:.3g}; "
             f"margin {self.margin:.3g} [{low:.3g}, {high:.3g}]; "
             f"n = {self.n} in {self.n_units} units"
+            + f", where a verdict needs {MIN_UNITS}"
+            * (self.n_units < MIN_UNITS)
         )
 
 
 def judge(evidence: Sequence[Evidence], seed: int = 0) -> tuple[Claim, ...]:
     """Give verdicts on all of a study's claims at once, so that they share one error rate."""
     return tuple(_judge(item, ALPHA / len(evidence), seed) for item in evidence)
+
+
+def judge_task(evidence: Sequence[Evidence], seed: int = 0) -> tuple[Claim, ...]:
+    """The first claim is that the model does the task. Unless it holds, the causal ones say so."""
+    able, *rest = judge(evidence, seed)
+    doubt = "cannot do" if able.verdict == "not supported" else "is not shown to do"
+    caveat = f" (The model {doubt} this task, so this says little.)" * (able.verdict != "supported")
+    return able, *(
+        claim if claim.rung == "decodable" else replace(claim, statement=claim.statement + caveat)
+        for claim in rest
+    )
 
 
 def _judge(evidence: Evidence, alpha: float, seed: int) -> Claim:

@@ -22,7 +22,7 @@ DRAW = """async box => Plotly.toImage(box, {format: "svg", width: 800, height: b
 
 def export(result: Mapping[str, Any], folder: Path, figures: bool) -> list[Path]:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise LensError(f"{folder} is in use. Export to a new or empty folder.")
+        raise LensError(f"{folder} is not empty. Export to a new or empty folder.")
     tables = {"claims": _claims(result)} if result["claims"] else {}
     if result["metrics"]:
         tables["metrics"] = (

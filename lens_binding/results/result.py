@@ -68,7 +68,9 @@ class Result:
 
 def load(folder: str | os.PathLike) -> Result:
     """Open a saved run. It needs neither the model nor the plugin."""
-    return Result(**storage.read(Path(folder).expanduser()))
+    path = Path(folder).expanduser()
+    is_inside = path.name in storage.FILES and path.is_file()  # a run prints its report's path
+    return Result(**storage.read(path.parent if is_inside else path))
 
 
 def _number(value: Any) -> int | float:

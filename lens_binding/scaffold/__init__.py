@@ -25,7 +25,11 @@ def scaffold(name: str, parent: Path) -> Path:
         raise LensError(f"{folder} exists. Choose another name.")
     if name in registry.studies() or find_spec(package):
         raise LensError(f"A study or a module is named {name!r} already. Choose another name.")
-    names = {"name": name, "package": package, "study": package.title().replace("_", "") + "Study"}
+    names = {
+        "name": name,
+        "package": package,
+        "study": package.title().replace("_", "").removesuffix("Study") + "Study",
+    }
     for source, target in FILES.items():
         text = (Path(__file__).parent / "template" / source).read_text(encoding="utf-8")
         path = folder / Template(target).substitute(names)

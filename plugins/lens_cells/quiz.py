@@ -7,7 +7,7 @@ attribute of its discourse, so the score never mistakes one answer for another.
 import random
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -123,19 +123,11 @@ class Answers:
         self, evidence: Sequence[lb.Evidence], seed: int, advice: str = "Try a larger model."
     ) -> tuple[tuple[lb.Claim, ...], str]:
         """The claims, led by whether the model does the task, and a sentence that says so."""
-        able, *rest = lb.judge([self._competence(), *evidence], seed)
-        opening = f"Clean accuracy is {able.value:.0%} on {able.n} test cases."
-        if able.verdict == "supported":
-            return (able, *rest), opening
-        doubt = "cannot do" if able.verdict == "not supported" else "is not shown to do"
-        caveat = f"The model {doubt} this task, so"
-        rest = [
-            claim
-            if claim.rung == "decodable"
-            else replace(claim, statement=f"{claim.statement} ({caveat} this says little.)")
-            for claim in rest
-        ]
-        return (able, *rest), f"{opening} {caveat} edits to it say little. {advice}"
+        claims = able, *_ = lb.judge_task([self._competence(), *evidence], seed)
+        summary = f"Clean accuracy is {able.value:.0%} on {able.n} test cases."
+        if able.verdict != "supported":
+            summary += f" That does not show that it does the task, so edits say little. {advice}"
+        return claims, summary
 
     def _of(self, label: Hashable, rival: str | None) -> Float[np.ndarray, "case draw"]:
         return self.runs[label][np.arange(len(self.quiz.cases)), :, self.quiz.slots(rival)]

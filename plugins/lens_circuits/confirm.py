@@ -106,7 +106,7 @@ class Confirmation:
         margin = smallest_margin(discovery_gap)
         signs = np.sign([selection.effects[head] for head in selection.top + selection.others])
         as_predicted = ((self.alone - self.corrupt) * signs).values
-        top, helpers = len(selection.top), len(selection.helpers)
+        top = len(selection.top)
 
         def against_random_sets(statement: str, measure: str, change: xr.DataArray) -> lb.Evidence:
             means = {n: change.values[:, change.variant == n].mean(1) for n in selection.sets}
@@ -132,12 +132,12 @@ class Confirmation:
                 min_margin=margin / top,
             ),
             against_random_sets(
-                f"Patched together, the {helpers} that help bring the answer back.",
+                "Patching the helpful ones together brings the answer back.",
                 "logit difference gained",
                 self.restored - self.corrupt,
             ),
             against_random_sets(
-                f"Knocking those {helpers} out weakens the answer on clean prompts.",
+                "Knocking them out weakens the answer on clean prompts.",
                 "logit difference lost",
                 -(self.knocked_out - self.clean),
             ),

@@ -11,6 +11,7 @@ from lens_binding import Head, patch_heads, read_heads
 from lens_circuits.confirm import Confirmation
 
 EXAMPLES = 4
+LEAD = "clean logit difference"
 MAX_DRAWN_TOKENS = 64  # past this, patching each token is slow
 
 
@@ -87,19 +88,32 @@ def _with_roles(table: pd.DataFrame, roles: Mapping[str, str]) -> pd.DataFrame:
 
 
 def scored_tokens(lens: lb.Lens, pairs: lb.Pairs) -> pd.DataFrame:
-    """The first pairs, with their answers cut into the tokens that were scored."""
+    """Every pair, the worst answered first, with the tokens that were scored."""
 
     def cut(prompt: object, answers: Sequence[str | int]) -> str:
         spelled = [str(tokens) for tokens in lens.answer_tokens(prompt, answers)]
         more = f" and {len(spelled) - 3} more" if len(spelled) > 3 else ""
         return ", ".join(spelled[:3]) + more
 
-    shown = pairs[:8]
-    return pd.DataFrame(
+    table = pd.DataFrame(
         {
-            "clean": map(str, shown.clean),
-            "corrupt": map(str, shown.corrupt),
-            "answer tokens": map(cut, shown.clean, shown.answer),
-            "foil tokens": map(cut, shown.clean, shown.foil),
+            "where": pairs.rows,
+            "clean": map(str, pairs.clean),
+            "corrupt": map(str, pairs.corrupt),
+            "answer tokens": map(cut, pairs.clean, pairs.answer),
+            "foil tokens": map(cut, pairs.clean, pairs.foil),
+            LEAD: lens.score(pairs.clean, pairs.answer, pairs.foil).values.astype(float),
         }
+    )
+    # By whole logits, so that rounding does not reorder near ties.
+    return table.sort_values(LEAD, key=np.floor, kind="stable", ignore_index=True)
+
+
+def mistakes(scored: pd.DataFrame) -> str:
+    """A row with its answer and foil swapped would otherwise only blur the verdicts."""
+    wrong = scored["where"][scored[LEAD] < 0].tolist()
+    named = ", ".join(wrong[:3]) + ", …" * (len(wrong) > 3)
+    return (
+        f"\nThe model favours the foil on {len(wrong)} of {len(scored)} clean prompts: {named}."
+        * bool(wrong)
     )

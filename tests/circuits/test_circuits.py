@@ -8,7 +8,7 @@ import lens_binding as lb
 import lens_circuits
 import plain
 import tiny
-from lens_circuits.tasks import TASKS
+from lens_circuits.tasks import TASKS, ioi
 from relay import name_pairs
 
 COPIER = (1, 2)
@@ -116,3 +116,21 @@ def test_the_report(copier, open_page):
     assert page.locator(".claim").count() == 4
     assert page.locator("#figure-1 .heatmaplayer image").count() == 1
     assert "1.2" in page.inner_text("#figure-2")
+
+
+def test_a_model_that_cannot_do_the_task_is_no_success(lens):
+    pairs = ioi(lens, 30)
+    right = lens.score(pairs.clean, pairs.answer, pairs.foil).values > 0
+    answer, foil = np.where(right[:, None], [pairs.foil, pairs.answer], [pairs.answer, pairs.foil])
+    wrong = lb.Pairs(pairs.clean, pairs.corrupt, answer, foil)
+    result = lens.run("circuits", data=wrong, top=2, draws=1)
+    assert result.claims[0].verdict == "not supported"
+    assert all("cannot do this task" in claim.statement for claim in result.claims[1:])
+    assert "favours the foil on 30 of 30" in result.summary
+    assert sorted(result.tables["What was scored"]["where"]) == sorted(wrong.rows)
+
+
+def test_a_row_with_nothing_corrupted_is_refused(lens):
+    pairs = lb.Pairs(["a", "b", "c"], ["b", "b", "a"], ["x"] * 3, ["y"] * 3)
+    with pytest.raises(lb.LensError, match="row 1 has one prompt"):
+        lens.run("circuits", data=pairs)

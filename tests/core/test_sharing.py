@@ -100,7 +100,15 @@ def test_runs_are_compared_by_what_differs(tmp_path, capsys):
         tmp_path / "other"
     )
     assert (
-        main(["compare", str(STORED), str(tmp_path / "other"), "--out", str(tmp_path / "both")])
+        main(
+            [
+                "compare",
+                str(STORED),
+                str(tmp_path / "other/report.html"),
+                "--out",
+                str(tmp_path / "both"),
+            ]
+        )
         == 0
     )
     assert "2. seed=1  underpowered: 5.5" in capsys.readouterr().out

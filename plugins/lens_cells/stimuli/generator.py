@@ -33,11 +33,14 @@ class Design:
     context: ContextName = "city"
     """What the discourses are about."""
     form: Form = "template"
+    """Fixed sentences, a table, or varied prose."""
     variant: Variant = "plain"
     """shuffled: later entities' facts are reordered. ablated: a third of them are left out.
     separated: filler divides each entity's facts. interleaved: after a roll call, all are mixed."""
     entities: int = 3
+    """How many each discourse is about."""
     relations: int = 4
+    """How many facts each entity has."""
     order: Order = "random"
     """Of the relations. Only with "random", which differs by discourse, does a relation's meaning
     not give its index away. "replaced" uses other relations."""

@@ -44,9 +44,12 @@ class Circuits(PairStudy):
         measured = effect if self.screen is None else effect.where(effect.exact, 0)
         selection = Selection.from_effects(measured, self.top, self.draws, self.seed)
         confirmation = Confirmation.measure(lens, selection, discovery, held_out)
-        claims = lb.judge(confirmation.evidence(float((clean - sweep.baseline).mean())), self.seed)
+        claims = lb.judge_task(
+            confirmation.evidence(float((clean - sweep.baseline).mean())), self.seed
+        )
 
         roles = self.roles(lens)
+        scored = views.scored_tokens(lens, pairs)
         held_out_arrays = ("clean", "corrupt", "alone", "restored", "knocked_out")
         return lb.Result(
             title=TITLES[self.task]
@@ -55,7 +58,8 @@ class Circuits(PairStudy):
             summary="Top heads (layer.head), with their effect on the logit difference:\n"
             + ", ".join(
                 f"{lb.head_name(head)} ({selection.effects[head]:+.2f})" for head in selection.top
-            ),
+            )
+            + views.mistakes(scored),
             claims=claims,
             metrics=self._metrics(confirmation, roles),
             arrays={
@@ -67,7 +71,7 @@ class Circuits(PairStudy):
             },
             tables={
                 "Top heads": views.top_heads(confirmation, roles),
-                "What was scored": views.scored_tokens(lens, pairs),
+                "What was scored": scored,
             },
             figures=[
                 views.head_map(effect, selection.top),
@@ -86,9 +90,10 @@ class Circuits(PairStudy):
             key = f"{self.task.replace('-', '_')}_top10_in_circuit"
             metrics[key] = sum(lb.head_name(head) in roles for head in leaders)
         clean, corrupt = confirmation.clean.mean(), confirmation.corrupt.mean()
+        gap = clean - corrupt
         return metrics | {
             "clean_accuracy": (confirmation.clean > 0).mean(),
             "clean_logit_diff": clean,
             "corrupt_logit_diff": corrupt,
-            "share_restored": (confirmation.restored[:, 0].mean() - corrupt) / (clean - corrupt),
+            "share_restored": (confirmation.restored[:, 0].mean() - corrupt) / gap.where(gap > 0),
         }

@@ -57,7 +57,7 @@ class Direct(PairStudy):
             summary=f"The top writers are {', '.join(top)}. The parts and the rest sum to the "
             "logit difference. The rest is the biases, and the curvature that comes with capped "
             "logits, sets of answers or answers of several tokens.",
-            claims=lb.judge([lb.task_evidence(lens, held_out), evidence], self.seed),
+            claims=lb.judge_task([lb.task_evidence(lens, held_out), evidence], self.seed),
             metrics={
                 "clean_logit_diff": clean.total.mean(),
                 "sum_of_parts": clean.sum("sender").mean(),

@@ -112,7 +112,7 @@ class Edges(PairStudy):
             f"tested on {len(held_out)} others. A CPR above 1 means that cutting edges drives the "
             "answer harder than the model does; CMD says how closely circuits behave like the "
             "model. " + "These are our prompts, and not MIB's." * (self.data is None),
-            claims=lb.judge(evidence, self.seed),
+            claims=lb.judge_task(evidence, self.seed),
             metrics={
                 "cpr": areas.CPR[ours],
                 "cmd": areas.CMD[ours],

@@ -85,7 +85,7 @@ class Paths(PairStudy):
             title="Paths into the answer",
             summary="Each step patches every earlier head and MLP into the last step's leaders, "
             "and follows whichever of their inputs matters most.",
-            claims=lb.judge([lb.task_evidence(lens, held_out), *evidence], self.seed),
+            claims=lb.judge_task([lb.task_evidence(lens, held_out), *evidence], self.seed),
             metrics={f"step_{n}_effect": e.values.mean() for n, e in enumerate(evidence, 1)},
             arrays={f"step_{n}": stage.effect for n, stage in enumerate(stages, 1)},
             tables=tables | {"What was scored": views.scored_tokens(lens, pairs)},

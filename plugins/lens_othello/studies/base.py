@@ -35,6 +35,7 @@ class BoardStudy(lb.Study):
     n_train: int = 1500
     """How many games the probes are fitted to."""
     n_validation: int = 150
+    """How many choose the layer."""
     n_test: int = 500
     """If your file has more, so many are drawn from it."""
     role_rank: int | None = None
