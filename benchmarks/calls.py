@@ -22,7 +22,7 @@ PEER_BATCH, NEW_TOKENS, PLAIN = 32, 16, "no shortcuts"
 def ragged(lens, n):
     """Mostly short and a few long, as texts are: 8 to 128 tokens."""
     rng = np.random.default_rng(0)
-    lengths = np.resize(rng.permutation(np.geomspace(8, 128, 32).astype(int)), n)
+    lengths = rng.permutation(np.geomspace(8, 128, n).astype(int))
     return [rng.integers(lens.shape.d_vocab, size=length).tolist() for length in lengths]
 
 
@@ -146,9 +146,9 @@ CALLS = {
     ),
     "differentiable_score": (16, gradient, PLAIN, None),
     "match_norms": (32, match_norms, PLAIN, None),
-    "sweep": (4, on_pairs(lambda lens, p: lens.sweep(p)), "TransformerLens", patching),
+    "sweep": (2, on_pairs(lambda lens, p: lens.sweep(p)), "TransformerLens", patching),
     "sweep, screened": (
-        4,
+        2,
         on_pairs(lambda lens, p: lens.sweep(p, screen=8)),
         "TransformerLens",
         patching,
@@ -160,13 +160,13 @@ CALLS = {
         None,
     ),
     "patch_paths": (
-        4,
+        2,
         on_pairs(our_paths),
         "TransformerLens",
         on_pairs(lambda lens, p: peer_paths(lens.model, p)),
     ),
     "attribute": (
-        4,
+        2,
         on_pairs(our_edges),
         "TransformerLens",
         on_pairs(lambda lens, p: peer_edges(lens.model, p)),
@@ -193,7 +193,7 @@ def measure(model, dtype, name):
         count = flops(work)
         found.append((*min(watched(work) for _ in range(2)), count))
     try:
-        slow = [timed(partial(peer or ours, other, n))[1] for n in (small, small, 10 * small)][1:]
+        slow = [timed(partial(peer or ours, other, n))[1] for n in (1, small, 10 * small)][1:]
     except (NotImplementedError, ValueError):  # TransformerLens cannot do it on this model
         other = lb.attach(lens.model, shortcuts=False, progress=False)
         return found, PLAIN, [timed(partial(ours, other, n))[1] for n in (small, 10 * small)]

@@ -1,6 +1,6 @@
 """Every study, at its tiny and its default size, through Python and through the command.
 
-python benchmarks/studies.py [--model NAME] [--study NAME] [--size tiny] [--headlines]
+python benchmarks/studies.py [--model NAME] [--study NAME] [--size tiny] [--alone] [--headlines]
 """
 
 import argparse
@@ -84,11 +84,14 @@ def within(seconds, work):
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def measure(name, model, size, given):
+def measure(name, model, size, given, alone):
     study = registry.find(name)
     model, preset = study.check_model or model, None if size == "default" else size
     flags = [word for k, v in given.items() for word in (f"--{k}", *(v if k == "runs" else [v]))]
     whole, ours, peak = command(name, "--model", model, *flags, *["--preset", size] * bool(preset))
+    cells = f"{ours:.1f}", f"{whole:.0f}", f"{peak / 1e9:.1f}"
+    if alone:
+        return cells
     fast, plain = (
         partial(lens.run, name, preset=preset, **given) for lens in lenses(model, study.find_model)
     )
@@ -96,7 +99,7 @@ def measure(name, model, size, given):
     limit = max(5, PATIENCE * ours)
     slow = within(limit, plain)
     ratio = f"{slow / ours:.1f}×" if slow else f"> {limit / ours:.0f}×"
-    return f"{ours:.1f}", f"{whole:.0f}", ratio, f"{peak / 1e9:.1f}", f"{share:.0%}"
+    return *cells, ratio, f"{share:.0%}"
 
 
 def headlines():
@@ -116,15 +119,17 @@ def main(arguments=None):
     parser.add_argument("--study", choices=lb.studies(), metavar="NAME", action="append")
     parser.add_argument("--size", choices=["tiny", "default", "full"], action="append")
     parser.add_argument("--headlines", action="store_true", help="on their own default models")
+    parser.add_argument("--alone", action="store_true", help="with no plain run and no count")
     options = parser.parse_args(arguments)
     if options.headlines:
         return headlines()
-    header("Study", "`lens.run`, s", "Command, s", "Ratio to plain", "Peak, GB", "Share of rate")
+    more = [] if options.alone else ["Ratio to plain", "Share of rate"]
+    header("Study", "`lens.run`, s", "Command, s", "Peak, GB", *more)
     for name in options.study or lb.studies():
         with tempfile.TemporaryDirectory() as scratch:
             if (given := inputs(name, scratch)) is not None:
                 sizes = options.size or ["tiny", "default"]
-                found = [measure(name, options.model, size, given) for size in sizes]
+                found = [measure(name, options.model, size, given, options.alone) for size in sizes]
                 row(f"`{name}`", *map(" / ".join, zip(*found, strict=True)))
 
 

@@ -35,7 +35,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     # Othello's peer is the plain engine that the tests use.
-    environment = os.environ | {"PYTHONPATH": str(HERE.parent / "tests")}
+    environment = os.environ | {"PYTHONPATH": str(HERE.parent / "tests"), "TQDM_DISABLE": "1"}
     for part in parser.parse_args().parts or PARTS:
         for command in PARTS[part]:
             print(f"\n## {command}", flush=True)

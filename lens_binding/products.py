@@ -70,8 +70,8 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def _linear(
     x: Float[Tensor, "*row input"], weight: Float[Tensor, "output input"], bias: Tensor | None
 ) -> Float[Tensor, "*row output"]:
-    if not weight.T.is_contiguous():  # it is fast only on a dense matrix, either way round
-        weight = weight.contiguous()
+    # It needs a dense matrix, either way round: on a slice of one it is a thousand times slower.
+    weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
     bias = None if bias is None else bias.detach().contiguous()
     return torch.ops.mkldnn._linear_pointwise(x.detach(), weight.detach(), bias, "none", [], "")
 

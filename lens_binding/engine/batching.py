@@ -51,13 +51,13 @@ class Budget:
         self.halvings += 1
         return could
 
-    def rows_per_step(self, length: int, computed: int, unembedded: int) -> int:
+    def rows_per_step(self, length: int, computed: int, unembedded: int, steps: int = 1) -> int:
         """For rows of `length` tokens, of which so many are computed and so many unembedded."""
         shape = self.adapter.shape
         per_token = 5 * shape.d_mlp + 12 * shape.d_model + 4 * shape.n_heads * length
         keys_and_values = 4 * length * shape.n_heads * shape.d_head
         floats = computed * per_token + keys_and_values + 3 * unembedded * shape.d_vocab
-        return min(self._rows(4 * floats), max(1, self.step_tokens // computed))
+        return min(self._rows(4 * floats), max(1, steps * self.step_tokens // computed))
 
     def rows_kept(self, length: int) -> int:
         """For rows whose residual stream, keys, values and one donor are kept at every layer."""

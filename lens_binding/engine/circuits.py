@@ -55,9 +55,7 @@ class CircuitRun:
         for port in wiring.ports:
             hooks |= self._hooks(port)
         self._send(batch.clean_embeddings[:, :, None])
-        with wiring.at_mlp_inputs(
-            lambda port, normed: wiring.here(normed) + self._steps(port)[:, :, 0]
-        ):
+        with wiring.at_mlp_inputs(self._feed):
             return batch.run_clean(hooks)
 
     def _hooks(self, port: Port) -> dict[Site, Hook]:
@@ -68,28 +66,35 @@ class CircuitRun:
         elif port.kind == "mlp":
             hooks = {"mlp_out": lambda port, output: self._send(output[:, :, None])}
         else:
-            hooks = {"resid_post": lambda port, live: self.inputs(port)[:, :, 0].to(live)}
+            hooks = {"resid_post": lambda port, live: self.inputs(port)[0].to(live)}
         return {Site(name, port.layer): partial(hook, port) for name, hook in hooks.items()}
 
-    def inputs(self, port: Port) -> Float[Tensor, "row column receiver d_model"]:
+    def inputs(self, port: Port) -> Float[Tensor, "receiver row column d_model"]:
         corrupt = self.wiring.stream(port, self.batch.rerun.seen)
         kept = self.mask[: port.upstream, port.receivers.start : port.receivers.stop].T
-        mixed = _Mixture.apply(kept, self.held[: port.upstream], *self.changes)
-        return mixed.view(-1, *corrupt.shape).add(corrupt).movedim(0, 2)
+        return _Mixture.apply(corrupt, kept, self.held[: port.upstream], *self.changes)
 
-    def _steps(self, port: Port) -> Float[Tensor, "row column receiver d_model"]:
-        """From what the model gives these receivers to what they should get, after the norm."""
-        live = self.wiring.normed(port, self.wiring.stream(port, self.seen))
-        return self.wiring.normed(port, self.inputs(port)) - live[:, :, None]
+    def _normed(self, port: Port) -> tuple[Tensor, Tensor]:
+        """After the norm: what these receivers should get, and what the model gives them all."""
+        live = self.wiring.stream(port, self.seen)
+        return self.wiring.normed(port, self.inputs(port)), self.wiring.normed(port, live)
+
+    def _feed(self, port: Port, given: Tensor) -> Tensor:
+        [wanted], live = self._normed(port)
+        return self.wiring.here(given) + (wanted - live)
 
     def _enter(self, port: Port, stream: Tensor) -> None:
         self.seen[Site("resid_pre", port.layer)] = stream
-        steps = self._steps(port).split(list(self.wiring.heads.values()), 2)
-        self.steps = dict(zip(self.wiring.heads, steps, strict=True))
+        wanted, live = self._normed(port)
+        parts = wanted.split(list(self.wiring.heads.values()))
+        for letter, own in zip(self.wiring.heads, parts, strict=True):
+            weights = self.wiring.reading_weights(port.layer, letter)
+            # Projected first, since a head is far narrower than the stream.
+            given = (live @ weights.movedim(0, 1).flatten(1)).unflatten(-1, (len(own), -1))
+            self.steps[letter] = torch.einsum("hbcd,hde->bche", own, weights) - given
 
     def _project(self, letter: str, port: Port, live: Tensor) -> Tensor:
-        weights = self.wiring.reading_weights(port.layer, letter)
-        return live + torch.einsum("bchd,hde->bche", self.steps[letter], weights).to(live)
+        return live + self.steps[letter].to(live)
 
     def _send_heads(self, port: Port, z: Tensor) -> None:
         self._send(self.wiring.head_outputs(port.layer, z))
@@ -102,18 +107,19 @@ class CircuitRun:
 
 
 class _Mixture(torch.autograd.Function):
-    """`kept @ torch.cat(changes)`, without a new copy of the changes for every port."""
+    """`start + kept @ torch.cat(changes)`, without a new copy of the changes for every port."""
 
     @staticmethod
-    def forward(ctx: Any, kept: Tensor, held: Tensor, *changes: Tensor) -> Tensor:
+    def forward(ctx: Any, start: Tensor, kept: Tensor, held: Tensor, *changes: Tensor) -> Tensor:
         ctx.kept, ctx.held, ctx.sizes = kept, held, list(map(len, changes))
-        return kept @ held
+        return (kept @ held).view(-1, *start.shape).add_(start)
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        slope = slope.flatten(1)
         # With a parallel residual, the latest changes do not reach this port.
         by_sender = F.pad(ctx.kept, (0, sum(ctx.sizes) - len(ctx.held))).T @ slope
-        return slope @ ctx.held.T, None, *by_sender.split(ctx.sizes)
+        return None, slope @ ctx.held.T, None, *by_sender.split(ctx.sizes)
 
 
 def check_wiring(engine: Engine, wiring: Wiring) -> None:

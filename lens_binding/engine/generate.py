@@ -11,6 +11,8 @@ from lens_binding.engine.engine import Engine, Shortcut
 from lens_binding.engine.placement import Row, Variant, edit_hooks
 from lens_binding.stimuli.prompt import Prompt
 
+MOST_SPREAD = 4  # steps' worth of tokens in the prompts' own pass
+
 Choose = Callable[[Tensor, list[int], int], Tensor]
 """(next-token logits, the prompt that each row continues, the step) -> the next tokens."""
 
@@ -48,7 +50,9 @@ def generate(
 
     def capacity(length: int) -> int:
         unembedded = 1 if engine.may(Shortcut.UNEMBED) else length + steps
-        fits = budget.rows_per_step(length + steps, length + steps * (not cached), unembedded)
+        # A cached step has one token a row, and reads all of the weights however few rows it has.
+        computed, spread = (length, min(steps, MOST_SPREAD)) if cached else (length + steps, 1)
+        fits = budget.rows_per_step(length + steps, computed, unembedded, spread)
         return min(fits, budget.rows_kept(length + steps))
 
     def work(engine: Engine, examples: list[int]) -> dict[int, list[int]]:

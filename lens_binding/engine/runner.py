@@ -1,7 +1,7 @@
 """What a lens keeps between calls, from which it sets up an engine for each."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from lens_binding.engine.batching import Budget
 from lens_binding.engine.checks import Checked, check_shortcuts
 from lens_binding.engine.circuits import check_wiring
 from lens_binding.engine.engine import Engine
+from lens_binding.engine.heap import keeping_freed_memory
 from lens_binding.engine.ranks import Ranks
 from lens_binding.engine.shelf import Shelf
 from lens_binding.model.adapter import Adapter
@@ -52,7 +53,8 @@ class Runner:
 
             budget = Budget(adapter, self.memory_gb, self.batch_size)
             engine = Engine(adapter, self.checked(adapter).kept, budget, advance, self.ranks)
-            with engine.multiplying():
+            is_heaped = adapter.device.type == "cpu" and self.shortcuts
+            with engine.multiplying(), keeping_freed_memory() if is_heaped else nullcontext():
                 yield engine
 
     @contextmanager

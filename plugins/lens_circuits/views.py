@@ -110,10 +110,14 @@ def scored_tokens(lens: lb.Lens, pairs: lb.Pairs) -> pd.DataFrame:
 
 
 def mistakes(scored: pd.DataFrame) -> str:
-    """A row with its answer and foil swapped would otherwise only blur the verdicts."""
-    wrong = scored["where"][scored[LEAD] < 0].tolist()
-    named = ", ".join(wrong[:3]) + ", …" * (len(wrong) > 3)
-    return (
-        f"\nThe model favours the foil on {len(wrong)} of {len(scored)} clean prompts: {named}."
-        * bool(wrong)
-    )
+    """A swapped answer, or a prompt that was pasted twice, would only blur the verdicts."""
+    doubtful = {
+        "favour the foil when clean": scored[LEAD] < 0,
+        "have one prompt as clean and corrupt": scored.clean == scored.corrupt,
+    }
+    lines = []
+    for doubt, chosen in doubtful.items():
+        if rows := scored["where"][chosen].tolist():
+            named = ", ".join(rows[:3]) + ", …" * (len(rows) > 3)
+            lines.append(f"\nOf {len(scored)} pairs, {len(rows)} {doubt}: {named}.")
+    return "".join(lines)

@@ -126,11 +126,11 @@ def test_a_model_that_cannot_do_the_task_is_no_success(lens):
     result = lens.run("circuits", data=wrong, top=2, draws=1)
     assert result.claims[0].verdict == "not supported"
     assert all("cannot do this task" in claim.statement for claim in result.claims[1:])
-    assert "favours the foil on 30 of 30" in result.summary
+    assert "Of 30 pairs, 30 favour the foil" in result.summary
     assert sorted(result.tables["What was scored"]["where"]) == sorted(wrong.rows)
 
 
-def test_a_row_with_nothing_corrupted_is_refused(lens):
+def test_a_row_with_nothing_corrupted_is_named(lens):
     pairs = lb.Pairs(["a", "b", "c"], ["b", "b", "a"], ["x"] * 3, ["y"] * 3)
-    with pytest.raises(lb.LensError, match="row 1 has one prompt"):
-        lens.run("circuits", data=pairs)
+    summary = lens.run("circuits", data=pairs, top=2, draws=1).summary
+    assert "1 have one prompt as clean and corrupt: row 1." in summary

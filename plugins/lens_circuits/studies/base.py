@@ -27,11 +27,7 @@ class PairStudy(lb.Study):
     def check(self) -> None:
         self.require(n=2)
         if self.data is not None:
-            pairs = self._own_pairs()
-            lb.split(pairs.units(), [1, 1])
-            for row, clean, corrupt in zip(pairs.rows, pairs.clean, pairs.corrupt, strict=True):
-                if clean == corrupt:
-                    raise lb.LensError(f"{row} has one prompt as clean and corrupt. Change one.")
+            lb.split(self._own_pairs().units(), [1, 1])
 
     def unused(self) -> list[str]:
         return ["align", "verbatim"] if self.data is None else ["task", "n"]
