@@ -111,6 +111,10 @@ class Lens:
         """
         return text.tokenise(self.model, prompts, rows)
 
+    def in_parts(self, prompts: Iterable[Any], tokens: int) -> Iterator[list[Prompt]]:
+        """Any number of prompts, in order and tokenised, about so many tokens at a time."""
+        return text.in_parts(self.model, prompts, tokens)
+
     def tokens(self, prompt: Any) -> list[str]:
         """One prompt's tokens as text, at the indices that positions refer to."""
         return [self.decode([id_]) for id_ in self.tokenise([prompt])[0].ids]
@@ -187,7 +191,7 @@ class Lens:
         tokens: int = 4096,
     ) -> Iterator[tuple[list[Prompt], Any]]:
         """Any number of prompts, in order: about so many tokens at a time, with their `capture`."""
-        for part in text.in_parts(self.model, prompts, tokens):
+        for part in self.in_parts(prompts, tokens):
             yield part, self.capture(part, sites, at, under=under)
 
     def logits(self, prompts: Prompts, *, under: Recipes = ()) -> Tensor:

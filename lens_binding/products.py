@@ -20,11 +20,11 @@ ORDINARY = (Tensor, torch.nn.Parameter, type(None))  # a subclass may be quantis
 
 def fast_products() -> AbstractContextManager[Any]:
     """A block in which products on the CPU take the faster way."""
-    return _OneDnnProducts() if _onednn_is_faster() else nullcontext()
+    return _OneDnnProducts() if onednn_is_faster() else nullcontext()
 
 
 @functools.cache
-def _onednn_is_faster() -> bool:
+def onednn_is_faster() -> bool:
     about: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     is_slowed = "AMD" in about.get("cpu_name", "") and about.get("avx512_f", False)
     return is_slowed and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -79,9 +79,9 @@ def _linear(
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
+        ctx.save_for_backward(weight)  # which raises later if the weight has been edited since
         return _linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
-        return _Linear.apply(slope, ctx.weight.detach().T, None), None, None
+        return _Linear.apply(slope, ctx.saved_tensors[0].detach().T, None), None, None

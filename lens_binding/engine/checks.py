@@ -7,6 +7,7 @@ from accelerate.utils.memory import should_reduce_batch_size
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from lens_binding import products
 from lens_binding.engine.batching import Budget
 from lens_binding.engine.capture import capture
 from lens_binding.engine.engine import Engine, Logits, Shortcut
@@ -52,18 +53,18 @@ def check_shortcuts(adapter: Adapter) -> Checked:
             outputs = zip(_probe(adapter, shortcuts), plain, strict=True)
             worst = max(_excess(fast, expected, adapter.dtype) for fast, expected in outputs)
         except Exception as error:
-            if should_reduce_batch_size(
-                error
-            ):  # no fault of the shortcuts, and the verdict is kept
-                raise
+            if should_reduce_batch_size(error):
+                raise  # no fault of the shortcuts, and the verdict would be kept
             return f"it raised {first_line(error)}"
         return None if worst <= 1 else f"its error was {worst:.3g} times the tolerance"
 
-    if objection(frozenset(Shortcut)) is None:
-        return Checked(frozenset(Shortcut), {})
+    suits_onednn = adapter.device.type == "cpu" and products.onednn_is_faster()
+    offered = [shortcut for shortcut in Shortcut if shortcut != Shortcut.ONEDNN or suits_onednn]
+    if objection(frozenset(offered)) is None:
+        return Checked(frozenset(offered), {})
     kept: frozenset[Shortcut] = frozenset()
     dropped = {}
-    for shortcut in Shortcut:
+    for shortcut in offered:
         base = BUILDS_ON.get(shortcut)
         reason = f"it builds on {base}" if base in dropped else objection(kept | {shortcut})
         if reason:

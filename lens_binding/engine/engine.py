@@ -149,8 +149,7 @@ class Engine:
 
     def multiplying(self) -> AbstractContextManager[Any]:
         """Around a whole call, since there are products outside the passes too."""
-        gains = self.adapter.device.type == "cpu" and self.may(Shortcut.ONEDNN)
-        return fast_products() if gains else nullcontext()
+        return fast_products() if self.may(Shortcut.ONEDNN) else nullcontext()
 
     @contextmanager
     def running(self, hooks: Mapping[str, Hook], tail: int | None = None) -> Iterator[None]:

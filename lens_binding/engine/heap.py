@@ -1,6 +1,7 @@
 """Keep freed memory for the next batch. glibc would return it, and fault every page in again."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,18 +11,23 @@ LARGEST_BLOCK = 2**25  # at which glibc's own threshold ends up, with twice that
 KEPT = 2**30
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
+_limits = [2 * LARGEST_BLOCK]  # a stack, since a metric may call the lens
+
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    _keep(KEPT)
+    _limits.append(KEPT)
+    _apply_limit()
     try:
         yield
     finally:
-        _keep(2 * LARGEST_BLOCK)
+        _limits.pop()
+        _apply_limit()
 
 
-def _keep(size: int) -> None:
-    if IS_GLIBC:
+def _apply_limit() -> None:
+    users_own = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}
+    if IS_GLIBC and not any(name in os.environ for name in users_own):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(MMAP_THRESHOLD, LARGEST_BLOCK)
-        mallopt(TRIM_THRESHOLD, size)
+        mallopt(TRIM_THRESHOLD, _limits[-1])

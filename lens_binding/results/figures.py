@@ -11,7 +11,7 @@ import numpy as np
 from lens_binding.errors import LensError
 from lens_binding.results import report
 
-BLUE, RED, GREY = "#2563b0", "#c2412d", "#98a2b0"
+BLUE, RED = "#2563b0", "#c2412d"
 DIVERGING = [[0, RED], [0.5, "#fafafa"], [1, BLUE]]
 
 

@@ -84,10 +84,11 @@ def read_sides(
         (stem, stem + end) for stem, *ends in map(parted, read_contrasts(contrasts)) for end in ends
     ]
     spans, parts = (lb.Span(len(stem), len(text), last) for stem, text in texts), []
-    for prompts, captured in lens.stream((text for _, text in texts), sites, tokens=TOKENS_AT_ONCE):
-        chosen = lens.locate(prompts, lb.Each([next(spans) for _ in prompts]))
-        by_site = (zip(x.split(list(map(len, prompts))), chosen, strict=True) for x in captured)
-        parts.append([torch.stack([own[at].mean(0) for own, at in rows]) for rows in by_site])
+    for prompts in lens.in_parts((text for _, text in texts), TOKENS_AT_ONCE):
+        chosen = lb.Each([next(spans) for _ in prompts])
+        counts = list(map(len, lens.locate(prompts, chosen)))
+        captured = lens.capture(prompts, sites, chosen)
+        parts.append([torch.stack([own.mean(0) for own in x.split(counts)]) for x in captured])
     return [
         torch.cat(own).unflatten(0, (-1, 2)).transpose(0, 1) for own in zip(*parts, strict=True)
     ]

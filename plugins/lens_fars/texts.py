@@ -91,7 +91,7 @@ class Texts:
 
     def digest(self) -> dict[str, str]:
         """For a result's provenance."""
-        return lb.data_digest(self.table[list(REQUIRED)].to_numpy().tolist())
+        return lb.data_digest(self.table[list(REQUIRED)])
 
 
 def _typed(cell: Any) -> str:

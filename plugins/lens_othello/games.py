@@ -105,14 +105,6 @@ class Games:
         packed = (legal % 2**27) | (((legal >> 29) % 2**6) << 27) | ((legal >> 37) << 33)
         return bitboards.unpack(packed << 1)[..., : MOVES + 1]
 
-    def black_scores(self) -> Integer[np.ndarray, " game"]:
-        """Black's discs at the end, with the empty squares given to the winner."""
-        own, other = (
-            np.bitwise_count(discs[:, -1]).astype(int) for discs in (self.own, self.other)
-        )
-        black, white = np.where(self.black_is_next[:, -1], [own, other], [other, own])
-        return black + (64 - black - white) * (1 + np.sign(black - white)) // 2
-
 
 def _bits(squares: np.ndarray) -> np.ndarray:
     return (ONE << squares.clip(0).astype(np.uint64)) * (squares != ENDED)

@@ -5,6 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import lens_binding as lb
+import tiny
+from calls import assert_same, every_call, results
 from lens_binding import products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -23,7 +26,7 @@ WAYS = {
 @pytest.fixture
 def products_taken(monkeypatch):
     taken, linear = [], products._linear
-    monkeypatch.setattr(products, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(products, "_linear", lambda *parts: taken.append(1) or linear(*parts))
     return taken
 
@@ -41,6 +44,30 @@ def test_values_and_two_derivatives(way, products_taken):
     with products.fast_products():
         assert_close(derivatives(), expected, atol=1e-3, rtol=1e-4)
     assert len(products_taken) == 4
+
+
+def test_a_weight_that_changed_since_gives_no_gradient(products_taken):
+    x, weight = torch.randn(8, 12, requires_grad=True), MATRIX.clone()
+    with products.fast_products():
+        y = x @ weight
+    weight += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+    assert products_taken
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_every_call_is_unchanged(architecture, products_taken, monkeypatch):
+    def run():
+        lens = lb.attach(tiny.model(architecture, "bridge"), progress=False, store=False)
+        return results(every_call(lens, 2)), "onednn" in lens.provenance()["shortcuts"]
+
+    found, is_recorded = run()
+    assert is_recorded and products_taken
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: False)
+    expected, is_recorded = run()
+    assert not is_recorded
+    assert_same(found, expected)
 
 
 def test_what_does_not_suit_is_left_to_torch(products_taken):

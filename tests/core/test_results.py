@@ -117,6 +117,15 @@ def test_damaged_and_newer_runs(result, tmp_path):
         lb.load(folder)
 
 
+def test_a_digest_follows_the_values_however_they_are_held():
+    rows = np.zeros((2, 2000))
+    changed = rows.copy()
+    changed[1, 1000] = 1e-12
+    for held in (np.ndarray.tolist, np.asarray, torch.tensor, pd.DataFrame):
+        assert lb.data_digest(held(rows)) == lb.data_digest(rows.tolist())
+        assert lb.data_digest(held(rows)) != lb.data_digest(held(changed))
+
+
 def test_each_script_is_in_the_page_once(result):
     many = replace(result, figures=result.figures * 5).to_html()
     assert many.count('data-bundle="') == 2

@@ -15,6 +15,13 @@ PGN = (
 ANNOTATED = PGN.replace("{a slip}", "?! $4 {a slip,\n[%eval -3]} ; or c4\n%private\n")
 
 
+def black_scores(games):
+    """Black's discs at the end, with the empty squares given to the winner."""
+    own, other = (np.bitwise_count(discs[:, -1]).astype(int) for discs in (games.own, games.other))
+    black, white = np.where(games.black_is_next[:, -1], [own, other], [other, own])
+    return (black + (64 - black - white) * (1 + np.sign(black - white)) // 2).tolist()
+
+
 def names(games):
     return [" ".join(square_name(s) for s in row if s >= 0) for row in games.squares.tolist()]
 
@@ -78,7 +85,7 @@ def test_each_format(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     games = read_games(tmp_path / name)
     assert names(games) == [WIPE_OUT] * 2
-    assert games.black_scores().tolist() == [64, 64]
+    assert black_scores(games) == [64, 64]
     assert not games.tokens()[:, 9:].any()
 
 
@@ -114,5 +121,5 @@ def test_tournament_games_replay_to_their_recorded_scores(outside_data):
     )
     recorded = re.findall(r'\[Result "(\d+)-', pgn.read_text(encoding="utf-8"))
     assert len(recorded) == 320
-    assert read_games(pgn).black_scores().tolist() == list(map(int, recorded))
-    assert read_games(wthor).black_scores().tolist() == list(wthor.read_bytes()[22::68])
+    assert black_scores(read_games(pgn)) == list(map(int, recorded))
+    assert black_scores(read_games(wthor)) == list(wthor.read_bytes()[22::68])

@@ -79,16 +79,14 @@ class Ablate(EditStudy):
                 min_margin=0.1,
             ),
         ]
-        claims, means = lb.judge(evidence, self.seed), edited.mean("target")
+        claims, means = lb.judge_task(evidence, self.seed), edited.mean("target")
         table = means.to_dataset("value").assign({"KL, unrelated text": unrelated.mean("passage")})
-        unable = " The model is not shown to answer the questions, so little can be harmed."
-        caveat = "" if claims[0].verdict == "supported" else unable
         return lb.Result(
             title="Ablating the subspace",
             summary=f"{self.describe()} At the last token, one layer at a time, the coordinates "
             "are set to their mean. Every control moves each prompt exactly as far, and unrelated "
             "text is moved as far as the questions are on average. Each concept's layer is chosen "
-            f"on the other concepts.{caveat}",
+            "on the other concepts.",
             claims=claims,
             metrics={
                 "clean_accuracy": right.mean(),
