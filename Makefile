@@ -3,20 +3,25 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # Where Colab installs the project from. After changing it, run `make address`.
 REPOSITORY = https://example.org/lens-binding.git
 
-.PHONY: demo test test-hooked tutorials address bench lint
+.PHONY: demo test test-slow test-hooked tutorials address bench lint
 
 demo: $(VENV)/installed
 	$(BIN)/lens-binding run circuits
 
 test: $(VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not (slow or hub)"
+
+# Checking every signature's types and shapes would double these tests' time.
+test-slow: $(VENV)/installed
+	$(PYTEST) -m "slow or hub" -k "$(ONLY)" --override-ini addopts=-ra
 
 test-hooked:
-	$(MAKE) test VENV=.venv-hooked
+	$(MAKE) test test-slow VENV=.venv-hooked ONLY="hooked or hub"
 
 tutorials: export LENS_BINDING_STORE_GB = 0
 tutorials: .venv/installed .venv-hooked/installed

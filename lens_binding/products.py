@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 FEWEST_ROWS = 4  # below which reading the weights takes all of the time
+NARROWEST = 128  # residual stream, below which catching each operation costs more than it saves
 ORDINARY = (Tensor, torch.nn.Parameter, type(None))  # a subclass may be quantised
 
 

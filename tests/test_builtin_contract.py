@@ -39,5 +39,6 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("study", lb.studies())
+@pytest.mark.slow
 def test_the_contract(study, tmp_path):
     lb.check_study(study, **INPUTS[study](tmp_path) if study in INPUTS else {})

@@ -56,6 +56,7 @@ def assert_drawn(output, *, plots):
     expect(report.locator("body")).not_to_contain_text("could not be drawn")
 
 
+@pytest.mark.slow
 def test_in_jupyter_lab(result, browser, jupyter_lab, tmp_path):
     result.save(tmp_path / "run")
     cell = nbformat.v4.new_code_cell("import lens_binding as lb\nlb.load('run')")

@@ -58,7 +58,8 @@ def check_shortcuts(adapter: Adapter) -> Checked:
             return f"it raised {first_line(error)}"
         return None if worst <= 1 else f"its error was {worst:.3g} times the tolerance"
 
-    suits_onednn = adapter.device.type == "cpu" and products.onednn_is_faster()
+    is_wide = adapter.shape.d_model >= products.NARROWEST
+    suits_onednn = is_wide and adapter.device.type == "cpu" and products.onednn_is_faster()
     offered = [shortcut for shortcut in Shortcut if shortcut != Shortcut.ONEDNN or suits_onednn]
     if objection(frozenset(offered)) is None:
         return Checked(frozenset(offered), {})

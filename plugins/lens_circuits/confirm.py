@@ -73,6 +73,11 @@ class Confirmation:
         used = {head for heads in singles + sets for head in heads}
         sample = discovery[:: 1 + len(discovery) // (2 * PAIRS_AT_ONCE)]
         typical = read_heads(lens, sample.clean, used, lens.align(sample)[0])
+        if not all(map(len, typical.values())):
+            raise lb.LensError(
+                "Clean and corrupt are one prompt in the pairs that the heads were chosen on. "
+                "Make each corrupt prompt differ from its clean one."
+            )
 
         patched, ablated = [], []
         for start in range(0, len(held_out), PAIRS_AT_ONCE):

@@ -131,6 +131,12 @@ def test_a_model_that_cannot_do_the_task_is_no_success(lens):
 
 
 def test_a_row_with_nothing_corrupted_is_named(lens):
-    pairs = lb.Pairs(["a", "b", "c"], ["b", "b", "a"], ["x"] * 3, ["y"] * 3)
+    pairs = lb.Pairs(["a", "b", "c", "d"], ["b", "b", "a", "c"], ["x"] * 4, ["y"] * 4)
     summary = lens.run("circuits", data=pairs, top=2, draws=1).summary
     assert "1 have one prompt as clean and corrupt: row 1." in summary
+
+
+def test_heads_are_not_chosen_on_such_rows_alone(lens):
+    pairs = lb.Pairs(["a", "b", "c"], ["b", "b", "a"], ["x"] * 3, ["y"] * 3)
+    with pytest.raises(lb.LensError, match="Make each corrupt prompt differ"):
+        lens.run("circuits", data=pairs, top=2, draws=1)

@@ -78,6 +78,7 @@ def test_the_helper_names_the_fault():
         lb.check_study(Doing(unseeded))
 
 
+@pytest.mark.slow
 def test_a_new_plugin_installs_and_keeps_the_contract(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["new", "first-try"]) == 0

@@ -27,6 +27,7 @@ WAYS = {
 def products_taken(monkeypatch):
     taken, linear = [], products._linear
     monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(products, "NARROWEST", 0)
     monkeypatch.setattr(products, "_linear", lambda *parts: taken.append(1) or linear(*parts))
     return taken
 

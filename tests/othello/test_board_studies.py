@@ -85,6 +85,7 @@ def test_the_rank_sweep(monkeypatch):
     assert result.tables["Squares right, %"].parameters[40] == 129 * 80 + 64 * 40 + 6
 
 
+@pytest.mark.slow
 def test_the_geometry_study(monkeypatch):
     sizes = QUICK | {"n_train": 24, "steps": 50, "role_rank": 8, "layer": 1}
     waves = torch.tensor([[1, 0], [0, 1], [2, 0], [0, 2.0]]) @ torch.stack([ROWS, COLUMNS]).float()
@@ -186,6 +187,7 @@ def test_test_games_choose_nothing_and_copies_count_once():
 
 
 @pytest.mark.browser
+@pytest.mark.slow
 def test_the_command_on_tournament_games(outside_data, tmp_path, open_page):
     flags = ["--n-train=150", "--n-validation=10", "--n-test=40", "--steps=60", "--quiet"]
     games = str(outside_data / "othello/tournament-2021.pgn")
@@ -215,6 +217,7 @@ def test_bad_requests(lens):
             random_lens().run(study, **params)
 
 
+@pytest.mark.slow
 def test_the_colours_are_traced_in_our_model_and_not_in_a_random_one():
     sizes = QUICK | {"n_train": 200, "n_validation": 40, "n_test": 80, "draws": 2}
     assert verdicts(bundled().run("othello.trace", layer=3, **sizes))[:2] == ["supported"] * 2

@@ -33,6 +33,7 @@ def holding_only(lens, rows):
     return patch.object(block, "forward", limited), failures
 
 
+@pytest.mark.slow
 def test_batches_shrink_until_they_fit(lens):
     calls = every_call(lens)
     expected = results(calls)
@@ -56,6 +57,7 @@ def test_running_out_while_the_shortcuts_are_checked_costs_none_of_them(lens):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.slow
 def test_half_precision_gives_full_precision_numbers(architecture, kind, dtype):
     lens = lb.attach(tiny.model(architecture, kind), dtype=dtype, progress=False)
     found, expected = (results(every_call(own, 2)) for own in (lens, tiny.lens(architecture, kind)))
@@ -66,6 +68,7 @@ def test_half_precision_gives_full_precision_numbers(architecture, kind, dtype):
 
 
 @pytest.mark.skipif(tiny.HAS_HOOKED, reason="TransformerLens 3 offloads nothing")
+@pytest.mark.slow
 def test_a_model_that_is_partly_on_disk(tmp_path):
     places = {"model.layers.1": "disk", "model.layers.2": "disk", "lm_head": "disk"}
     rest = ("model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm")

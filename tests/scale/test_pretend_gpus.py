@@ -69,21 +69,25 @@ def studying(name, folder):
     assert lb.load(result.save(folder / "result")).provenance["device"] == "pretend:0"
 
 
+@pytest.mark.slow
 def test_they_refuse_what_a_gpu_would(apart):
     with pytest.raises(RuntimeError, match="one device"):
         apart(mixing)
 
 
+@pytest.mark.slow
 def test_every_call_on_one(apart, architecture, kind):
     apart(on_one, architecture, kind)
 
 
 @pytest.mark.parametrize(("name", "last"), [("llama", "pretend:1"), ("gemma2", "pretend:0")])
+@pytest.mark.slow
 def test_every_call_on_two(apart, name, last):
     apart(on_two, name, last)
 
 
 @pytest.mark.skipif(tiny.HAS_HOOKED, reason="once is enough")
 @pytest.mark.parametrize("name", lb.studies())
+@pytest.mark.slow
 def test_every_study(apart, name, tmp_path):
     apart(studying, name, tmp_path)

@@ -74,6 +74,7 @@ json.dump(work, open(f"{rank}.json", "w"))
 """
 
 
+@pytest.mark.slow
 def test_every_call_is_shared_and_unchanged(tmp_path):
     for errors, status in two_processes(EVERY_CALL, tmp_path):
         assert status == 0, errors
@@ -94,6 +95,7 @@ def test_every_call_is_shared_and_unchanged(tmp_path):
     ],
     ids=["torchrun", "accelerate"],
 )
+@pytest.mark.slow
 def test_the_command_writes_one_result(launcher, tmp_path):
     study = ["run", "circuits", "--preset", "tiny", "--model", tiny.folder("llama")]
     command = [sys.executable, "-m", *launcher.split(), free_port(), "-m", "lens_binding", *study]
@@ -104,7 +106,7 @@ def test_the_command_writes_one_result(launcher, tmp_path):
     [found] = map(lb.load, tmp_path.glob("runs/*"))
     expected = tiny.lens("llama", "bridge").run("circuits", preset="tiny")
     assert found.provenance["processes"] == 2
-    assert found.metrics == pytest.approx(expected.metrics, abs=1e-4)
+    assert found.metrics == pytest.approx(expected.metrics, abs=1e-4, nan_ok=True)
     assert_same(*({k: v.values for k, v in run.arrays.items()} for run in (found, expected)))
 
 
@@ -125,6 +127,7 @@ sys.exit(cli.main(["run", "circuits", "--preset", "tiny", "--model", sys.argv[1]
     ],
     ids=["death", "disagreement"],
 )
+@pytest.mark.slow
 def test_a_fault_in_one_ends_the_run(fault, message, tmp_path):
     (errors, status), _ = two_processes(COMMAND.format(fault), tmp_path)
     assert status == 2

@@ -159,6 +159,7 @@ def test_any_one_weight_changes_the_digest(model):
     assert len(set(digests)) == len(digests)
 
 
+@pytest.mark.slow
 def test_a_damaged_shard_is_computed_again(model, folder):
     batch = [ids for ids in PROMPTS if len(ids) > 8][:8]
     checked(model, batch)
@@ -249,6 +250,7 @@ def numbers(run):
     return (run / "tensors.safetensors").read_bytes(), lb.load(run).metrics
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     unbroken, killed = start(tmp_path / "a", "--no-store"), start(tmp_path / "b", fatal=5)
     killed.communicate()
@@ -257,6 +259,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     assert numbers(tmp_path / "a") == numbers(tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_two_runs_at_once(tmp_path):
     both = [start(tmp_path / name) for name in "ab"]
     assert max(map(finish, both)) >= finish(start(tmp_path / "c")) + 6

@@ -28,7 +28,7 @@ class Ablate(EditStudy):
     """Unrelated text, a passage a line. By default it is sampled from the model."""
     passages: int = 48
 
-    presets: ClassVar[lb.Presets] = {"tiny": {"passages": 2}}
+    presets: ClassVar[lb.Presets] = {"tiny": {"passages": 2, "layers": (1,)}}
 
     def check(self) -> None:
         self.require(passages=2)

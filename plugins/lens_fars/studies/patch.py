@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -29,6 +29,8 @@ class Patch(EditStudy):
     the questions if there are any."""
     top: int = 10
     """How many of the likeliest next tokens are compared."""
+
+    presets: ClassVar[lb.Presets] = {"tiny": {"layers": (1,)}}
 
     def check(self) -> None:
         self.require(top=1)
