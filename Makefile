@@ -16,7 +16,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(PYTEST) -m "not (slow or hub)"
 
-# Checking every signature's types and shapes would double these tests' time.
+# Checking every signature's types and shapes would add half to these tests' time.
 test-slow: $(VENV)/installed
 	$(PYTEST) -m "slow or hub" -k "$(ONLY)" --override-ini addopts=-ra
 

@@ -49,6 +49,7 @@ def numbers_lens(wound=False):
 
 
 @pytest.mark.browser
+@pytest.mark.slow
 def test_a_planted_helix_is_fitted_and_drawn(open_page):
     result = numbers_lens(True).run("arithmetic.helix")
     assert verdicts(result)[0] == "supported" and result.metrics["helix_r2"] > 0.9

@@ -98,6 +98,7 @@ def test_the_calculator():
     assert parse("What is 7 mod 3?") == Call("mod", 7, 3) and parse("-7 times 3") is None
 
 
+@pytest.mark.slow
 def test_it_reads_chunks_and_answers(lens, route, tmp_path):
     assert lens.tokens("9005")[-2:] == ["900", "5"]
     requests = generate("training", 200, 0, seed=2)
@@ -134,6 +135,7 @@ def test_noise_gives_no_call(lens):
     assert not any(is_right(r, d.guess) for r, d in zip(requests[:200], decisions, strict=False))
 
 
+@pytest.mark.slow
 def test_the_threshold_lets_one_in_a_thousand_through(lens, route):
     [decision] = route.decide(lens, ["1 times 2"])
     negatives = [replace(decision, confidence=n / 2000) for n in range(2000)]
@@ -141,11 +143,13 @@ def test_the_threshold_lets_one_in_a_thousand_through(lens, route):
     assert sum(d.confidence > threshold for d in negatives) == 2
 
 
+@pytest.mark.slow
 def test_the_decoder_takes_only_floats(route):
     with pytest.raises(lb.LensError, match="as floats"):
         route.decoder.decide([torch.ones(5, 1, 64, dtype=torch.long)])
 
 
+@pytest.mark.slow
 def test_the_route_follows_an_upstream_patch(lens, route):
     table = interchange(lens, route, generate("training", 40, 0, seed=3), -1, 0)
     assert table["route, patched"].mean() > 0.7
@@ -160,6 +164,7 @@ def bundle(lens, route, tmp_path):
     return tmp_path / "b"
 
 
+@pytest.mark.slow
 def test_a_bundle_replays_in_a_process_with_no_tokenizer(bundle):
     code = (
         "import runpy, sys; runpy.run_module('lens_arithmetic', run_name='__main__'); "
@@ -180,6 +185,7 @@ def test_a_bundle_replays_in_a_process_with_no_tokenizer(bundle):
         (lambda fields, tensors: fields.update(calls=["gcd(1, 2)"] * 2), "does not replay"),
     ],
 )
+@pytest.mark.slow
 def test_the_audit_fails(bundle, change, message):
     assert audit(bundle) == 2
     with safetensors.safe_open(bundle, "pt") as file:
@@ -191,6 +197,7 @@ def test_the_audit_fails(bundle, change, message):
         audit(bundle)
 
 
+@pytest.mark.slow
 def test_the_test_requests_choose_nothing(lens, tmp_path):
     own = pd.DataFrame(
         {"Prompt": ["2 times 3", "hi"], "op": ["MUL ", None], "a": [2, None], "b": [3, None]}
@@ -205,6 +212,7 @@ def test_the_test_requests_choose_nothing(lens, tmp_path):
     assert all(math.isfinite(one.metrics[name]) for name in ("routed_accuracy", "false_fire_rate"))
 
 
+@pytest.mark.slow
 def test_a_random_model_gets_no_credit(lens):
     result = lens.run("arithmetic.controls", pairs=10, **TINY)
     assert "supported" not in [claim.verdict for claim in result.claims]

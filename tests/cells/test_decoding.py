@@ -82,6 +82,7 @@ def test_a_perfect_score_is_not_supported_where_position_gives_it_away(lens, pla
     assert verdicts(result) == ["not supported"] * 2
 
 
+@pytest.mark.slow
 def test_unseen_cells_are_named_only_where_they_are_planted(lens, plant, monkeypatch):
     sizes = {"n": 48, "ranks": (2, 3), "steps": 60}
     result = lens.run("cells.trilinear", **sizes)

@@ -192,6 +192,7 @@ def test_bad_parameters(study, params, message):
 
 @pytest.mark.browser
 @pytest.mark.parametrize("study", SMALL)
+@pytest.mark.slow
 def test_the_reports(wired, study, open_page):
     result = run(wired, study, n_fit=8)
     assert open_page(result.to_html()).locator(".figure:has(svg, canvas)").count() == len(
@@ -199,6 +200,7 @@ def test_the_reports(wired, study, open_page):
     )
 
 
+@pytest.mark.slow
 def test_the_trace_finds_the_head_that_looks_cells_up(wired):
     result = wired.run("cells.trace", depth=0.5, top=1, n_fit=60, n_test=80, draws=4)
     assert result.objects["readers"] == ["3.2 k"]

@@ -58,6 +58,7 @@ def test_a_weight_that_changed_since_gives_no_gradient(products_taken):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+@pytest.mark.slow
 def test_every_call_is_unchanged(architecture, products_taken, monkeypatch):
     def run():
         lens = lb.attach(tiny.model(architecture, "bridge"), progress=False, store=False)

@@ -154,6 +154,7 @@ def test_exported_text_is_no_formula(tmp_path):
 
 
 @pytest.mark.browser
+@pytest.mark.slow
 def test_plots_are_exported_as_svg(browser, tmp_path):
     [svg] = (path for path in lb.load(STORED).export(tmp_path) if path.suffix == ".svg")
     assert {"layer", "head"} <= set(ElementTree.parse(svg).getroot().itertext())

@@ -160,12 +160,14 @@ def edited():
     return bundled().run("othello.edit", **QUICK | sizes)
 
 
+@pytest.mark.slow
 def test_edits_steer_the_bundled_model_and_no_random_one(edited):
     assert verdicts(edited)[:3] == ["supported"] * 3
     noise = random_lens().run("othello.edit", cases=25, scales=(0.1,), emphases=1, **QUICK)
     assert "supported" not in verdicts(noise)
 
 
+@pytest.mark.slow
 def test_a_saved_editor_works_through_plain_hooks(edited, tmp_path):
     editor = lb.load(edited.save(tmp_path / "run")).objects["TPR"]
     lens, cases = bundled(), Cases.draw(Games.random(1, seed=9), 1, 2)
@@ -177,6 +179,7 @@ def test_a_saved_editor_works_through_plain_hooks(edited, tmp_path):
     assert cases.errors(lens, [[], recipes])[0, 1] == len(offered ^ legal)
 
 
+@pytest.mark.slow
 def test_test_games_choose_nothing_and_copies_count_once():
     one, other = (
         random_lens().run("othello", data=games, **QUICK)

@@ -139,6 +139,7 @@ def test_the_users_code_switches_it_off(model, folder):
     assert shards(folder) == stored
 
 
+@pytest.mark.slow
 def test_a_patched_library_hits_nothing(model):
     checked(model)
     softmax = torch.nn.functional.softmax
@@ -193,6 +194,7 @@ def test_a_folder_that_cannot_be_made(model, folder):
     assert checked(model) == 40
 
 
+@pytest.mark.slow
 def test_the_cap_keeps_what_was_used_last(model, folder, monkeypatch):
     checked(model)
     cap = 1.5 * sum(path.stat().st_size for path in shards(folder))
