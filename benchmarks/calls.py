@@ -132,20 +132,20 @@ patching = torch.no_grad(on_pairs(lambda lens, p: with_transformer_lens(lens.mod
 
 # Each has its small size, our call, and a peer. Where there is none, it is the lens made plain.
 CALLS = {
-    "capture": (32, capture, "`run_with_cache`", run_with_cache),
-    "stream": (32, stream, "`run_with_cache`", run_with_cache),
-    "logits": (32, lambda lens, n: lens.logits(ragged(lens, n)), "Hugging Face", forward),
-    "score": (32, lambda lens, n: lens.score(ragged(lens, n), 100), "Hugging Face", forward),
-    "scan": (8, scan, "hook loop", run_with_hooks),
-    "generate": (32, generate, "Hugging Face", peer_generate),
+    "capture": (16, capture, "`run_with_cache`", run_with_cache),
+    "stream": (16, stream, "`run_with_cache`", run_with_cache),
+    "logits": (16, lambda lens, n: lens.logits(ragged(lens, n)), "Hugging Face", forward),
+    "score": (16, lambda lens, n: lens.score(ragged(lens, n), 100), "Hugging Face", forward),
+    "scan": (4, scan, "hook loop", run_with_hooks),
+    "generate": (16, generate, "Hugging Face", peer_generate),
     "unembed": (
         256,
         lambda lens, n: lens.unembed(torch.ones(n, lens.shape.d_model)),
         "the model's modules",
         peer_unembed,
     ),
-    "differentiable_score": (16, gradient, PLAIN, None),
-    "match_norms": (32, match_norms, PLAIN, None),
+    "differentiable_score": (8, gradient, PLAIN, None),
+    "match_norms": (16, match_norms, PLAIN, None),
     "sweep": (2, on_pairs(lambda lens, p: lens.sweep(p)), "TransformerLens", patching),
     "sweep, screened": (
         2,
@@ -154,7 +154,7 @@ CALLS = {
         patching,
     ),
     "direct_effects": (
-        32,
+        16,
         on_pairs(lambda lens, p: lens.graph().direct_effects(p.clean, p.answer, p.foil)),
         PLAIN,
         None,
@@ -171,19 +171,19 @@ CALLS = {
         "TransformerLens",
         on_pairs(lambda lens, p: peer_edges(lens.model, p)),
     ),
-    "graph.score": (8, on_pairs(circuits), PLAIN, None),
+    "graph.score": (4, on_pairs(circuits), PLAIN, None),
     "tune": (
-        16,
+        8,
         on_pairs(lambda lens, p: lens.graph().tune(p, 1.0 * lens.graph().edges, [100])),
         PLAIN,
         None,
     ),
-    "trace": (16, on_pairs(lambda lens, p: lens.trace(subspace(lens), p)), PLAIN, None),
+    "trace": (8, on_pairs(lambda lens, p: lens.trace(subspace(lens), p)), PLAIN, None),
 }
 
 
 def measure(model, dtype, name):
-    """Our seconds, peak bytes and FLOPs at each size, and then the peer's seconds."""
+    """Our seconds, peak bytes and share of each rate at each size, and then the peer's seconds."""
     lens = lb.attach(model, dtype=dtype, progress=False)
     small, ours, _, peer = CALLS[name]
     other = lens if peer else lb.attach(lens.model, shortcuts=False, progress=False)
@@ -191,7 +191,10 @@ def measure(model, dtype, name):
     found = []
     for work in (partial(ours, lens, n) for n in (small, 10 * small)):
         count = flops(work)
-        found.append((*min(watched(work) for _ in range(2)), count))
+        seconds, peak = min(watched(work) for _ in range(2))
+        found.append((seconds, peak, count / seconds))
+    rates = multiply_rates(lens.device.type, getattr(torch, dtype))
+    found = [(s, peak, rate / max(rates), rate / rates[0]) for s, peak, rate in found]
     try:
         slow = [timed(partial(peer or ours, other, n))[1] for n in (1, small, 10 * small)][1:]
     except (NotImplementedError, ValueError):  # TransformerLens cannot do it on this model
@@ -208,12 +211,13 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     rates = multiply_rates(device, getattr(torch, options.dtype))
-    print(*(f"{name}: {rate / 1e9:.0f} GFLOP/s" for name, rate in rates.items()), sep="; ")
+    print(f"GFLOP/s: {max(rates) / 1e9:.0f} at best, {rates[0] / 1e9:.0f} by torch.matmul")
+    shares = "Share of best rate", "Of torch's"
     for model in options.model or MODELS:
-        header(model, "Size", "Seconds", "Growth", "Peer", "Ratio", "Peak, GB", "Share of rate")
+        header(model, "Size", "Seconds", "Growth", "Peer", "Ratio", "Peak, GB", *shares)
         for name in options.call or CALLS:
             found, peer, slow = apart(measure, model, options.dtype, name)
-            seconds, peaks, counts = np.array(found).T
+            seconds, peaks, *of_rates = np.array(found).T
             row(
                 f"`{name}`",
                 f"{CALLS[name][0]} / {10 * CALLS[name][0]}",
@@ -222,7 +226,7 @@ def main(arguments=None):
                 peer,
                 "{:.1f}× / {:.1f}×".format(*slow / seconds),
                 "{:.1f} / {:.1f}".format(*peaks / 1e9),
-                "{:.0%} / {:.0%}".format(*counts / seconds / max(rates.values())),
+                *("{:.0%} / {:.0%}".format(*share) for share in of_rates),
             )
 
 

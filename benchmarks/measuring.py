@@ -1,6 +1,5 @@
 """Arithmetic done, memory held, and what this machine can multiply."""
 
-import functools
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -34,18 +33,20 @@ def flops(work):
     return counter.flops
 
 
-@functools.cache
 def multiply_rates(device="cpu", dtype=torch.float32):
-    """FLOP/s on large square matrices, by each kernel at hand. Shares are of the fastest."""
+    """FLOP/s on large square matrices, by torch.matmul and then by any other kernel at hand.
+
+    A shared machine's speed drifts, so measure it beside the work that it is compared with.
+    """
     size = 2048 if device == "cpu" else 8192
     a, b = torch.randn(2, size, size, device=device).to(dtype)
-    kernels = {"torch.matmul": lambda: a @ b}
+    kernels = [lambda: a @ b]
     if device == "cpu" and torch.backends.mkldnn.is_available():
-        kernels["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
-    return {
-        name: 2 * size**3 / min(timed(lambda run=run: run()[0, 0].item())[1] for _ in range(20))
-        for name, run in kernels.items()
-    }
+        kernels.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
+    return [
+        2 * size**3 / min(timed(lambda run=run: run()[0, 0].item())[1] for _ in range(6))
+        for run in kernels
+    ]
 
 
 def watched(work):

@@ -95,7 +95,7 @@ def measure(name, model, size, given, alone):
     fast, plain = (
         partial(lens.run, name, preset=preset, **given) for lens in lenses(model, study.find_model)
     )
-    share = flops(fast) / ours / max(multiply_rates().values())
+    share = flops(fast) / ours / max(multiply_rates())
     limit = max(5, PATIENCE * ours)
     slow = within(limit, plain)
     ratio = f"{slow / ours:.1f}×" if slow else f"> {limit / ours:.0f}×"
