@@ -1,4 +1,4 @@
-"""Every benchmark in turn, as the tables of docs/benchmarks.md. It takes about an hour.
+"""Every benchmark in turn, as the tables of docs/benchmarks.md. It takes hours.
 
 python benchmarks/suite.py [PART ...]
 """
