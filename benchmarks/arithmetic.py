@@ -5,6 +5,7 @@ route is fitted to GPT-2.
 """
 
 import argparse
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -38,6 +39,8 @@ def main():
     run = parser.parse_args().run
     result = lb.load(run) if run else lb.attach("openai-community/gpt2").run("arithmetic")
     route = result.objects["route"]
+    # Otherwise a route that abstains would be timed on the model's own generation.
+    route = replace(route, decoder=replace(route.decoder, threshold=0))
     lens = lb.attach(route.model, progress=False)
     ours, peer = partial(route.answer, lens), partial(generated, lens.model)
     ours(REQUESTS[0]), peer(REQUESTS[0])

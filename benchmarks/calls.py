@@ -193,7 +193,7 @@ def measure(model, dtype, name):
         count = flops(work)
         seconds, peak = min(watched(work) for _ in range(2))
         found.append((seconds, peak, count / seconds))
-    rates = multiply_rates(lens.device.type, getattr(torch, dtype))
+    rates = multiply_rates(torch.device(lens.device).type, getattr(torch, dtype))
     found = [(s, peak, rate / max(rates), rate / rates[0]) for s, peak, rate in found]
     try:
         slow = [timed(partial(peer or ours, other, n))[1] for n in (1, small, 10 * small)][1:]
