@@ -1,9 +1,10 @@
 """Every engine call, on a small input and on ten times as much, against a peer.
 
-python benchmarks/calls.py [--model NAME] [--call capture] [--dtype bfloat16]
+python benchmarks/calls.py [--model NAME] [--call capture] [--dtype bfloat16] [--scale 4]
 """
 
 import argparse
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -12,8 +13,9 @@ import torch
 import lens_binding as lb
 from circuits import our_edges, our_paths, peer_edges, peer_paths
 from measuring import apart, flops, header, multiply_rates, row, watched
+from shaped import SHAPES, attached, default_device
 from sweeps import HEADS, make_pairs, with_transformer_lens
-from timing import timed
+from timing import ratio, within
 
 MODELS = ["distilbert/distilgpt2", "EleutherAI/pythia-70m"]  # nothing was tuned to these
 PEER_BATCH, NEW_TOKENS, PLAIN = 32, 16, "no shortcuts"
@@ -182,49 +184,54 @@ CALLS = {
 }
 
 
-def measure(model, dtype, name):
-    """Our seconds, peak bytes and share of each rate at each size, and then the peer's seconds."""
-    lens = lb.attach(model, dtype=dtype, progress=False)
-    small, ours, _, peer = CALLS[name]
-    other = lens if peer else lb.attach(lens.model, shortcuts=False, progress=False)
+def measure(model, name, options):
+    """At each size: our seconds, peak bytes and share of each rate, and the peer's seconds."""
+    lens = attached(model, options.dtype)
+    small, ours, peer_name, peer = CALLS[name]
+    sizes = options.scale * small, 10 * options.scale * small
     lens.graph()  # checks the model, which is done once
     found = []
-    for work in (partial(ours, lens, n) for n in (small, 10 * small)):
+    for work in (partial(ours, lens, n) for n in sizes):
         count = flops(work)
         seconds, peak = min(watched(work) for _ in range(2))
         found.append((seconds, peak, count / seconds))
-    rates = multiply_rates(torch.device(lens.device).type, getattr(torch, dtype))
+    rates = multiply_rates(default_device(), getattr(torch, options.dtype))
     found = [(s, peak, rate / max(rates), rate / rates[0]) for s, peak, rate in found]
-    try:
-        slow = [timed(partial(peer or ours, other, n))[1] for n in (1, small, 10 * small)][1:]
-    except (NotImplementedError, ValueError):  # TransformerLens cannot do it on this model
-        other = lb.attach(lens.model, shortcuts=False, progress=False)
-        return found, PLAIN, [timed(partial(ours, other, n))[1] for n in (small, 10 * small)]
-    return found, CALLS[name][2], slow
+
+    def time_peer(work):
+        within(1, partial(work, 1))  # to warm up
+        return [within(options.patience, partial(work, n)) for n in sizes]
+
+    if peer:
+        with suppress(NotImplementedError, ValueError):  # TransformerLens cannot, on this model
+            return sizes, found, peer_name, time_peer(partial(peer, lens))
+    plain = lb.attach(lens.model, shortcuts=False, progress=False)
+    return sizes, found, PLAIN, time_peer(partial(ours, plain))
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", action="append")
+    parser.add_argument("--model", action="append", help=f"or one of {', '.join(SHAPES)}")
     parser.add_argument("--call", choices=CALLS, action="append")
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--scale", type=int, default=1, help="of every input, to fill a GPU")
+    parser.add_argument("--patience", type=float, default=120, help="seconds, for a peer")
     options = parser.parse_args(arguments)
-    device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    rates = multiply_rates(device, getattr(torch, options.dtype))
+    rates = multiply_rates(default_device(), getattr(torch, options.dtype))
     print(f"GFLOP/s: {max(rates) / 1e9:.0f} at best, {rates[0] / 1e9:.0f} by torch.matmul")
     shares = "Share of best rate", "Of torch's"
     for model in options.model or MODELS:
         header(model, "Size", "Seconds", "Growth", "Peer", "Ratio", "Peak, GB", *shares)
         for name in options.call or CALLS:
-            found, peer, slow = apart(measure, model, options.dtype, name)
+            sizes, found, peer, slow = apart(measure, model, name, options)
             seconds, peaks, *of_rates = np.array(found).T
             row(
                 f"`{name}`",
-                f"{CALLS[name][0]} / {10 * CALLS[name][0]}",
+                "{} / {}".format(*sizes),
                 "{:.2f} / {:.2f}".format(*seconds),
                 f"{seconds[1] / seconds[0]:.1f}×",
                 peer,
-                "{:.1f}× / {:.1f}×".format(*slow / seconds),
+                " / ".join(map(partial(ratio, limit=options.patience), slow, seconds)),
                 "{:.1f} / {:.1f}".format(*peaks / 1e9),
                 *("{:.0%} / {:.0%}".format(*share) for share in of_rates),
             )

@@ -50,7 +50,10 @@ def multiply_rates(device="cpu", dtype=torch.float32):
 
 
 def watched(work):
-    """Its seconds, and this process's peak resident bytes meanwhile."""
+    """Its seconds, and the peak bytes meanwhile: on the GPU, or resident in this process."""
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+        return timed(work)[1], torch.cuda.max_memory_allocated()
     process, samples, done = psutil.Process(), [], []
 
     def watch():
@@ -69,6 +72,8 @@ def watched(work):
 
 def apart(function, *arguments):
     """In a new process, so that no earlier work's memory is counted."""
+    if torch.cuda.is_available():  # whose count can be reset
+        return function(*arguments)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 

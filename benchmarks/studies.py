@@ -7,7 +7,6 @@ import argparse
 import functools
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,8 @@ import lens_binding as lb
 from calls import MODELS
 from lens_binding import registry
 from measuring import flops, header, multiply_rates, row
-from timing import timed
+from shaped import default_device
+from timing import ratio, timed, within
 
 PATIENCE = 3  # times our own, after which a plain run of over a few seconds is stopped
 COMMAND = """
@@ -64,26 +64,6 @@ def inputs(study, scratch):
     return {}
 
 
-class TooSlow(BaseException):
-    """Not an Exception, which a library might catch."""
-
-
-def within(seconds, work):
-    """Its seconds, or None if it takes longer."""
-
-    def give_up(*_):
-        raise TooSlow
-
-    signal.signal(signal.SIGALRM, give_up)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        return timed(work)[1]
-    except TooSlow:
-        return None
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-
-
 def measure(name, model, size, given, alone):
     study = registry.find(name)
     model, preset = study.check_model or model, None if size == "default" else size
@@ -95,11 +75,9 @@ def measure(name, model, size, given, alone):
     fast, plain = (
         partial(lens.run, name, preset=preset, **given) for lens in lenses(model, study.find_model)
     )
-    share = flops(fast) / ours / max(multiply_rates())
+    share = flops(fast) / ours / max(multiply_rates(default_device()))
     limit = max(5, PATIENCE * ours)
-    slow = within(limit, plain)
-    ratio = f"{slow / ours:.1f}×" if slow else f"> {limit / ours:.0f}×"
-    return *cells, ratio, f"{share:.0%}"
+    return *cells, ratio(within(limit, plain), ours, limit), f"{share:.0%}"
 
 
 def headlines():

@@ -1,6 +1,7 @@
 """One row of a benchmark: our time as a ratio to a peer's, in the same run."""
 
 import os
+import signal
 import time
 
 import numpy as np
@@ -13,6 +14,31 @@ HEADER = "| Work | Peer | Peer, s | Ours, s | Ratio | Largest difference |\n" + 
 def timed(work):
     start = time.perf_counter()
     return work(), time.perf_counter() - start
+
+
+class TooSlow(BaseException):
+    """Not an Exception, which a library might catch."""
+
+
+def within(seconds, work):
+    """Its seconds, or None if it takes longer."""
+
+    def give_up(*_):
+        raise TooSlow
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        return timed(work)[1]
+    except TooSlow:
+        return None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def ratio(slow, ours, limit):
+    """A peer that was stopped at the limit gives a lower bound."""
+    return f"{slow / ours:.1f}×" if slow else f"> {limit / ours:.1f}×"
 
 
 def compare(label, ours, peer):

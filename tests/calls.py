@@ -61,3 +61,11 @@ def assert_same(found, expected):
             assert values.tolist() == expected[name].tolist(), name
         else:
             np.testing.assert_allclose(values, expected[name], 1e-3, 1e-4, err_msg=name)
+
+
+def assert_roughly_same(found, expected):
+    """For a model in half precision, whose results are still float32."""
+    for name in found.keys() - {"generate", "tune"}:
+        assert found[name].dtype == np.float32, name
+        error, size = (np.nanmean(abs(x)) for x in (found[name] - expected[name], expected[name]))
+        assert error < 0.2 * size + 0.02, name

@@ -3,6 +3,7 @@
 import pytest
 
 import lens_binding as lb
+from lens_binding import registry
 from lens_cells import Design
 from lens_cells.stimuli.vocabulary import CITIES, NAMES
 
@@ -36,6 +37,20 @@ INPUTS = {
     "fars.models": with_another_models_run,
     "concepts.merge": with_a_tuned_copy,
 }
+
+
+def set_up_on(device, name, folder):
+    """A lens on the study's tiny model, and its other inputs."""
+    study, inputs = registry.find(name), INPUTS[name](folder) if name in INPUTS else {}
+    if "lens" in inputs:
+        model = inputs.pop("lens").model
+        if "tuned" in inputs:
+            inputs["tuned"] = lb.attach(inputs["tuned"], device=device).model
+    elif study.check_model:
+        model = study.find_model(study.check_model)
+    else:
+        model = lb.tiny_lens(words=study.check_words).model
+    return lb.attach(model, device=device, progress=False), inputs
 
 
 @pytest.mark.parametrize("study", lb.studies())

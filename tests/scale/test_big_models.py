@@ -1,17 +1,16 @@
-"""Running out of memory, half precision, device maps and GPUs."""
+"""Running out of memory, half precision and device maps, with no GPU."""
 
 import contextlib
 import gc
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 import lens_binding as lb
 import tiny
-from calls import assert_same, every_call, results
+from calls import assert_roughly_same, assert_same, every_call, results
 
 
 @pytest.fixture(autouse=True)
@@ -60,11 +59,7 @@ def test_running_out_while_the_shortcuts_are_checked_costs_none_of_them(lens):
 @pytest.mark.slow
 def test_half_precision_gives_full_precision_numbers(architecture, kind, dtype):
     lens = lb.attach(tiny.model(architecture, kind), dtype=dtype, progress=False)
-    found, expected = (results(every_call(own, 2)) for own in (lens, tiny.lens(architecture, kind)))
-    for name in found.keys() - {"generate", "tune"}:
-        assert found[name].dtype == np.float32, name
-        error, size = (np.nanmean(abs(x)) for x in (found[name] - expected[name], expected[name]))
-        assert error < 0.2 * size + 0.02, name
+    assert_roughly_same(*(results(every_call(x, 2)) for x in (lens, tiny.lens(architecture, kind))))
 
 
 @pytest.mark.skipif(tiny.HAS_HOOKED, reason="TransformerLens 3 offloads nothing")
@@ -93,23 +88,3 @@ def test_a_device_map_is_passed_on():
     torch.testing.assert_close(lens.logits("Then Tom left"), expected, atol=1e-3, rtol=1e-3)
     with pytest.raises(lb.LensError, match="needs a hub name or a folder"):
         lb.attach(lens.model, device_map="auto")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda", "mps"])
-def test_on_a_gpu(architecture, kind, device, tmp_path, monkeypatch):
-    monkeypatch.delenv("LENS_BINDING_STORE_GB")
-    if not getattr(torch, device).is_available():
-        pytest.skip(f"needs {device}")
-    lens = lb.attach(tiny.model(architecture, kind), device=device, store=tmp_path)
-    assert_same(*(results(every_call(own)) for own in (lens, tiny.lens(architecture, kind))))
-    assert list(tmp_path.glob("*/*.safetensors"))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_on_two_gpus():
-    first = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0"), 0)
-    second = dict.fromkeys(("model.layers.1", "model.layers.2", "model.norm", "lm_head"), 1)
-    lens = lb.attach(tiny.folder("llama"), device_map=first | second, progress=False)
-    assert_same(*(results(every_call(own)) for own in (lens, tiny.lens("llama", "bridge"))))

@@ -9,8 +9,7 @@ import torch
 import lens_binding as lb
 import tiny
 from calls import assert_same, every_call, results
-from lens_binding import registry
-from test_builtin_contract import INPUTS
+from test_builtin_contract import set_up_on
 
 
 @pytest.fixture(scope="module")
@@ -56,16 +55,8 @@ def on_two(architecture, last):
 
 
 def studying(name, folder):
-    study, inputs = registry.find(name), INPUTS[name](folder) if name in INPUTS else {}
-    if "lens" in inputs:
-        model = inputs.pop("lens").model
-        if "tuned" in inputs:
-            inputs["tuned"] = lb.attach(inputs["tuned"], device="pretend:0").model
-    elif study.check_model:
-        model = study.find_model(study.check_model)
-    else:
-        model = lb.tiny_lens(words=study.check_words).model
-    result = lb.attach(model, device="pretend:0", progress=False).run(name, preset="tiny", **inputs)
+    lens, inputs = set_up_on("pretend:0", name, folder)
+    result = lens.run(name, preset="tiny", **inputs)
     assert lb.load(result.save(folder / "result")).provenance["device"] == "pretend:0"
 
 
