@@ -22,8 +22,9 @@ from timing import ratio, timed, within
 
 PATIENCE = 3  # times our own, after which a plain run of over a few seconds is stopped
 COMMAND = """
-import json, resource, sys, time
+import json, sys, time
 from lens_binding import cli, lens
+from measuring import watched
 
 def timed(self, study, run=lens.Lens.run):
     self.provenance()  # checks the model, which is done once
@@ -32,8 +33,8 @@ def timed(self, study, run=lens.Lens.run):
     return result
 
 seconds, lens.Lens.run = [], timed
-assert cli.main(sys.argv[1:]) == 0
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1e3)
+# Not getrusage, whose peak is inherited from the parent.
+_, peak = watched(lambda: (status := cli.main(sys.argv[1:])) and sys.exit(status))
 print(json.dumps([*seconds, peak]))
 """
 
@@ -41,7 +42,8 @@ print(json.dumps([*seconds, peak]))
 def command(study, *flags):
     """The seconds of the whole command and of `lens.run` within it, and its peak bytes."""
     with tempfile.TemporaryDirectory() as folder:
-        words = [sys.executable, "-c", COMMAND, "run", study, "--quiet", "--out", folder, *flags]
+        code = f"import sys; sys.path.append({str(Path(__file__).parent)!r}){COMMAND}"
+        words = [sys.executable, "-c", code, "run", study, "--quiet", "--out", folder, *flags]
         output, whole = timed(partial(subprocess.check_output, words))
     return whole, *json.loads(output.splitlines()[-1])
 
@@ -107,7 +109,10 @@ def main(arguments=None):
         with tempfile.TemporaryDirectory() as scratch:
             if (given := inputs(name, scratch)) is not None:
                 sizes = options.size or ["tiny", "default"]
-                found = [measure(name, options.model, size, given, options.alone) for size in sizes]
+                try:
+                    found = [measure(name, options.model, s, given, options.alone) for s in sizes]
+                except subprocess.CalledProcessError:  # as when a model cannot do the task
+                    found = [["failed"]]
                 row(f"`{name}`", *map(" / ".join, zip(*found, strict=True)))
 
 
