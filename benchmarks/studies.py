@@ -72,14 +72,17 @@ def measure(name, model, size, given, alone):
     flags = [word for k, v in given.items() for word in (f"--{k}", *(v if k == "runs" else [v]))]
     whole, ours, peak = command(name, "--model", model, *flags, *["--preset", size] * bool(preset))
     cells = f"{ours:.1f}", f"{whole:.0f}", f"{peak / 1e9:.1f}"
-    if alone:
-        return cells
-    fast, plain = (
-        partial(lens.run, name, preset=preset, **given) for lens in lenses(model, study.find_model)
-    )
-    share = flops(fast) / ours / max(multiply_rates(default_device()))
+    return cells if alone else (*cells, *against_plain(name, model, preset, given))
+
+
+def against_plain(name, model, preset, given):
+    """Both run here and warm, since the command's run pays for imports and first calls."""
+    both = lenses(model, registry.find(name).find_model)
+    fast, plain = (partial(lens.run, name, preset=preset, **given) for lens in both)
+    count, (_, ours) = flops(fast), timed(fast)
+    share = count / ours / max(multiply_rates(default_device()))
     limit = max(5, PATIENCE * ours)
-    return *cells, ratio(within(limit, plain), ours, limit), f"{share:.0%}"
+    return ratio(within(limit, plain), ours, limit), f"{share:.0%}"
 
 
 def headlines():
