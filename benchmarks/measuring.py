@@ -54,7 +54,8 @@ def watched(work):
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
         return timed(work)[1], torch.cuda.max_memory_allocated()
-    process, samples, done = psutil.Process(), [], []
+    process, done = psutil.Process(), []
+    samples = [process.memory_info().rss]
 
     def watch():
         while not done:

@@ -7,7 +7,6 @@ import argparse
 from functools import partial
 
 import numpy as np
-import psutil
 
 import lens_binding as lb
 import lens_concepts
@@ -30,10 +29,10 @@ WORK = {
 
 
 def measure(work, model, size):
-    """The resident bytes before the work and at its peak, and its seconds."""
+    """The bytes held before the work and at its peak, and its seconds."""
     lens = lb.attach(model, progress=False)
     lens.provenance()  # touches every weight
-    before = psutil.Process().memory_info().rss
+    _, before = watched(lambda: None)
     seconds, peak = watched(partial(WORK[work], lens, size))
     return before, peak, seconds
 
