@@ -192,6 +192,9 @@ class Adapter(ABC):
     def parameters(self) -> dict[str, nn.Parameter]:
         return dict(nn.ModuleList(self._roots()).named_parameters())
 
+    def rejoin_projections(self) -> None:  # noqa: B027
+        """Where q, k and v began as views of one matrix, make them so again. No output changes."""
+
     def tensors(self) -> list[Tensor]:
         """The parameters and the buffers."""
         every = (t for m in self.modules for t in (*m._parameters.values(), *m._buffers.values()))

@@ -81,6 +81,17 @@ class BridgeAdapter(Adapter):
         inner = (getattr(part, "original_component", None) for part in parts)
         return [module for module in inner if isinstance(module, nn.Linear | Conv1D)]
 
+    def rejoin_projections(self) -> None:
+        # Moving GPT-2 parts them from the fused matrix, and an edit to that would then do nothing.
+        for layer, block in enumerate(self.blocks):
+            bridged = getattr(getattr(block, "attn", None), "qkv", None)
+            if isinstance(fused := getattr(bridged, "original_component", None), Conv1D):
+                for name, whole in (("weight", fused.weight.T), ("bias", fused.bias)):
+                    parts = [getattr(part, name) for part in self.projections(layer, "qkv")]
+                    for part, third in zip(parts, whole.detach().chunk(3), strict=True):
+                        if part.data_ptr() != third.data_ptr():
+                            part.data = third.copy_(part.data)
+
     def _roots(self) -> list[nn.Module]:
         return [self.model, self.model.original_model]
 

@@ -89,6 +89,7 @@ def _in_memory(adapter: Adapter) -> dict[str, torch.nn.Parameter]:
             "Some of this model's weights are offloaded, so they cannot be edited or listed. Use "
             "more GPUs, bfloat16, or device='cpu'."
         )
+    adapter.rejoin_projections()
     return adapter.parameters()
 
 

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -22,6 +24,17 @@ def test_an_untrained_model_owes_nothing_to_the_real_one(architecture, kind):
     assert torch.equal(lens.logits(PROMPT), before)
     with lens.untrained(2):
         assert not torch.equal(lens.logits(PROMPT), blank)
+
+
+def test_a_model_that_was_moved_has_the_same_weights_to_list_edit_and_draw(architecture, kind):
+    lens = lb.attach(tiny.model(architecture, kind), progress=False)
+    moved = lb.attach(tiny.model(architecture, kind), dtype="float64", progress=False)
+    assert list(moved.weights) == list(lens.weights)
+    halving = lb.WeightEdit([(name, -lens.weights[name] / 2) for name in lens.weights])
+    for changed in (lambda x: x.weights.edited(halving), lambda x: x.untrained(), nullcontext):
+        with changed(lens), changed(moved):
+            assert torch.equal(moved.weights["v", 1], lens.weights["v", 1])
+            torch.testing.assert_close(moved.logits(PROMPT), lens.logits(PROMPT), atol=1e-4, rtol=0)
 
 
 def test_unembedding_the_last_layer_gives_the_logits(each_lens):
