@@ -205,9 +205,11 @@ class Lens:
             raise LensError(f"Give vectors of this model's width, {self.shape.d_model}.")
         with self.runner.engine("Unembedding", 1) as engine:
             adapter, rows = engine.adapter, residuals.reshape(1, -1, self.shape.d_model)
-            parts = rows.split(engine.budget.rows_of_logits(), dim=1)
-            logits = [adapter.logits(p.to(adapter.device, adapter.dtype)).cpu() for p in parts]
-        return torch.cat(logits, dim=1).reshape(*residuals.shape[:-1], -1)
+            logits = torch.zeros(1, rows.shape[1], len(adapter.unembedding()[0]))
+            step = engine.budget.rows_of_logits()
+            for part, found in zip(rows.split(step, 1), logits.split(step, 1), strict=True):
+                found.copy_(adapter.logits(part.to(adapter.device, adapter.dtype)))
+        return logits.reshape(*residuals.shape[:-1], -1)
 
     def token_directions(self, tokens: Any) -> Tensor:
         """These token ids' rows of the unembedding, as (token, d_model)."""

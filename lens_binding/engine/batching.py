@@ -14,7 +14,8 @@ from lens_binding.model.adapter import Adapter, PaddingMask, Tokens
 CPU_BYTES = 2 * 2**30
 # Two cores multiply matrices at full speed from about 256 rows, and larger steps leave the cache.
 CPU_STEP_TOKENS = 1024
-GPU_STEP_TOKENS = 32768
+GPU_STEP_TOKENS = 16384
+LIKE_LENGTH = 0.75  # of a batch's longest row
 
 
 class Batch(NamedTuple):
@@ -97,13 +98,24 @@ def longest_first(lengths: Sequence[int], among: Iterable[int] | None = None) ->
 
 
 def batches(
-    lengths: Sequence[int], order: Iterable[int], capacity: Callable[[int], int], ragged: bool
+    lengths: Sequence[int],
+    order: Iterable[int],
+    capacity: Callable[[int], int],
+    ragged: bool,
+    passes: int = 1,
 ) -> Iterator[list[int]]:
-    """Indices that come longest first, in batches of like length and of `capacity(longest)`."""
+    """Indices that come longest first, in batches of like length and of `capacity(longest)`.
+
+    Until a batch is a quarter full for each of the `passes` that it takes, padding a shorter row
+    costs less than another batch would.
+    """
     batch: list[int] = []
     longest = limit = 0
     for index in order:
-        too_short = lengths[index] < (longest / 2 if ragged else longest)
+        if ragged:
+            too_short = lengths[index] < LIKE_LENGTH * longest and len(batch) >= passes * limit / 4
+        else:
+            too_short = lengths[index] < longest
         if batch and (len(batch) == limit or too_short):
             yield batch
             batch = []

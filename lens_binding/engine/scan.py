@@ -57,8 +57,8 @@ def scan(
     def work(engine: Engine, readings: list[int]) -> Tensor:
         return _BatchScan(engine, prompts, scorer, readings, replays).run(variants)
 
-    parts = torch.empty(0)
-    for readings, scores in engine.each_batch(lengths, capacity, work, (prompts, len(variants))):
+    parts, job = torch.empty(0), (prompts, len(variants))
+    for readings, scores in engine.each_batch(lengths, capacity, work, job, 2 if replays else 1):
         if parts.ndim == 1:
             parts = scores.new_empty((len(lengths), *scores.shape[1:]))
         parts[readings] = scores
