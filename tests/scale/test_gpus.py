@@ -12,6 +12,8 @@ from test_builtin_contract import set_up_on
 
 GPU = torch.accelerator.current_accelerator(check_available=True)
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU is None, reason="needs CUDA or MPS")]
+# Their tiny fits have so few rows or steps that on a CPU, too, rounding moves a claim by up to 0.1.
+SENSITIVE = {"cells", "othello", "othello.geometry", "othello.ranks", "othello.trace"}
 
 
 def test_every_call(architecture, kind, tmp_path, monkeypatch):
@@ -37,7 +39,11 @@ def test_every_study(name, tmp_path):
     expected = on_cpu.run(name, preset="tiny", **cpu_inputs)
     found, again = (lens.run(name, preset="tiny", **inputs) for _ in range(2))
     assert _difference(found, again, 1e-6) is None
-    assert _difference(found, expected, BATCHING_TOLERANCE) is None
+    if name in SENSITIVE:
+        values = ([claim.value for claim in result.claims] for result in (found, expected))
+        np.testing.assert_allclose(*values, atol=0.15, rtol=0.05)
+    else:
+        assert _difference(found, expected, BATCHING_TOLERANCE) is None
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only CUDA's memory can be capped")
@@ -57,11 +63,18 @@ def test_batches_shrink_when_the_memory_really_runs_out():
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("second", ["cpu", 1])
-def test_a_model_that_is_spread(second):
-    if torch.cuda.device_count() < (1 if second == "cpu" else 2):
-        pytest.skip("needs more CUDA devices")
+def spread(second):
     places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0"), 0)
     places |= dict.fromkeys(("model.layers.1", "model.layers.2", "model.norm", "lm_head"), second)
-    lens = lb.attach(tiny.folder("llama"), device_map=places, progress=False)
-    assert_same(*(results(every_call(own)) for own in (lens, tiny.lens("llama", "bridge"))))
+    return lb.attach(tiny.folder("llama"), device_map=places, progress=False)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_model_that_is_spread():
+    assert_same(*(results(every_call(own)) for own in (spread(1), tiny.lens("llama", "bridge"))))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available() or tiny.HAS_HOOKED, reason="needs CUDA and 4.x")
+def test_a_model_that_spills_to_the_cpu_is_refused():
+    with pytest.raises(lb.LensError, match="must all fit on the GPUs"):
+        spread("cpu")
