@@ -203,7 +203,8 @@ def measure(model, name, options):
         return [within(options.patience, partial(work, n)) for n in sizes]
 
     if peer:
-        with suppress(NotImplementedError, ValueError):  # TransformerLens cannot, on this model
+        # TransformerLens cannot do everything on every model.
+        with suppress(NotImplementedError, ValueError, torch.OutOfMemoryError):
             return sizes, found, peer_name, time_peer(partial(peer, lens))
     plain = lb.attach(lens.model, shortcuts=False, progress=False)
     return sizes, found, PLAIN, time_peer(partial(ours, plain))
