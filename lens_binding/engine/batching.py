@@ -102,18 +102,19 @@ def batches(
     order: Iterable[int],
     capacity: Callable[[int], int],
     ragged: bool,
-    passes: int = 1,
+    repeated: bool = False,
 ) -> Iterator[list[int]]:
     """Indices that come longest first, in batches of like length and of `capacity(longest)`.
 
-    Until a batch is a quarter full for each of the `passes` that it takes, padding a shorter row
-    costs less than another batch would.
+    Until a batch is a quarter full, padding a shorter row costs less than another batch would.
+    One that takes `repeated` passes costs more, and so must be half full.
     """
     batch: list[int] = []
     longest = limit = 0
     for index in order:
         if ragged:
-            too_short = lengths[index] < LIKE_LENGTH * longest and len(batch) >= passes * limit / 4
+            worth_a_pass = len(batch) >= limit / (2 if repeated else 4)
+            too_short = worth_a_pass and lengths[index] < LIKE_LENGTH * longest
         else:
             too_short = lengths[index] < longest
         if batch and (len(batch) == limit or too_short):

@@ -105,10 +105,10 @@ class Engine:
         capacity: Capacity,
         work: Callable[["Engine", list[int]], Found],
         job: Any,
-        passes: int = 1,
+        repeated: bool = False,
     ) -> Iterator[tuple[list[int], Found]]:
         """Each batch of indices, and what `work` found for it in this process or in another."""
-        own = self.own_batches(lengths, self.own_share(lengths), capacity, work, passes)
+        own = self.own_batches(lengths, self.own_share(lengths), capacity, work, repeated)
         return self.ranks.pool(own, job)
 
     def own_share(self, lengths: Sequence[int]) -> Sequence[int]:
@@ -120,13 +120,13 @@ class Engine:
         order: Sequence[int],
         capacity: Capacity,
         work: Callable[["Engine", list[int]], Found],
-        passes: int = 1,
+        repeated: bool = False,
     ) -> Iterator[tuple[list[int], Found]]:
         done = 0
 
         def attempt(inner: Engine) -> tuple[list[int], Found]:
             rest = map(order.__getitem__, range(done, len(order)))
-            batch = next(batches(lengths, rest, capacity, self.may(Shortcut.PADDING), passes))
+            batch = next(batches(lengths, rest, capacity, self.may(Shortcut.PADDING), repeated))
             return batch, work(inner, batch)
 
         while done < len(order):

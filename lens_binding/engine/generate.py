@@ -75,6 +75,6 @@ def generate(
         engine.advance(float(len(examples)))
         return written
 
-    parts = engine.each_batch(list(map(len, prompts)), capacity, work, (prompts, steps), steps)
+    parts = engine.each_batch(list(map(len, prompts)), capacity, work, (prompts, steps), steps > 1)
     every = {example: ids for _, written in parts for example, ids in written.items()}
     return [every[example] for example in range(len(prompts))]

@@ -58,7 +58,7 @@ def scan(
         return _BatchScan(engine, prompts, scorer, readings, replays).run(variants)
 
     parts, job = torch.empty(0), (prompts, len(variants))
-    for readings, scores in engine.each_batch(lengths, capacity, work, job, 2 if replays else 1):
+    for readings, scores in engine.each_batch(lengths, capacity, work, job, repeated=replays):
         if parts.ndim == 1:
             parts = scores.new_empty((len(lengths), *scores.shape[1:]))
         parts[readings] = scores
