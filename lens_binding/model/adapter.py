@@ -195,6 +195,10 @@ class Adapter(ABC):
     def rejoin_projections(self) -> None:  # noqa: B027
         """Where q, k and v began as views of one matrix, make them so again. No output changes."""
 
+    def unread_parameters(self) -> list[nn.Parameter]:
+        """Those that the forward pass has replaced with copies."""
+        return []
+
     def tensors(self) -> list[Tensor]:
         """The parameters and the buffers."""
         every = (t for m in self.modules for t in (*m._parameters.values(), *m._buffers.values()))

@@ -83,14 +83,25 @@ class BridgeAdapter(Adapter):
 
     def rejoin_projections(self) -> None:
         # Moving GPT-2 parts them from the fused matrix, and an edit to that would then do nothing.
-        for layer, block in enumerate(self.blocks):
-            bridged = getattr(getattr(block, "attn", None), "qkv", None)
-            if isinstance(fused := getattr(bridged, "original_component", None), Conv1D):
+        for layer, fused in self._split_projections().items():
+            if isinstance(fused, Conv1D):
                 for name, whole in (("weight", fused.weight.T), ("bias", fused.bias)):
                     parts = [getattr(part, name) for part in self.projections(layer, "qkv")]
                     for part, third in zip(parts, whole.detach().chunk(3), strict=True):
                         if part.data_ptr() != third.data_ptr():
                             part.data = third.copy_(part.data)
+
+    def unread_parameters(self) -> list[nn.Parameter]:
+        copied = (m for m in self._split_projections().values() if not isinstance(m, Conv1D))
+        return [weights for fused in copied for weights in fused.parameters()]
+
+    def _split_projections(self) -> dict[int, nn.Module]:
+        """By layer, the fused matrix from which the bridge has made its own q, k and v."""
+        return {
+            layer: block.attn.qkv.original_component
+            for layer, block in enumerate(self.blocks)
+            if len(self.projections(layer, "qkv")) == 3 and "qkv" in block.attn.submodules
+        }
 
     def _roots(self) -> list[nn.Module]:
         return [self.model, self.model.original_model]

@@ -24,7 +24,8 @@ class Weights:
     """
 
     def __init__(self, adapter: Adapter) -> None:
-        self._adapter, self._parameters = adapter, _in_memory(adapter)
+        self._adapter, unread = adapter, set(adapter.unread_parameters())
+        self._parameters = {name: p for name, p in _in_memory(adapter).items() if p not in unread}
 
     def __iter__(self) -> Iterator[str]:
         """Without those that are views of a larger one, as a bridge's q, k and v may be."""

@@ -37,6 +37,16 @@ def test_a_model_that_was_moved_has_the_same_weights_to_list_edit_and_draw(archi
             torch.testing.assert_close(moved.logits(PROMPT), lens.logits(PROMPT), atol=1e-4, rtol=0)
 
 
+def test_every_listed_matrix_is_one_that_the_model_reads(architecture, kind):
+    lens = lb.attach(tiny.model(architecture, kind), progress=False)
+    before = lens.logits(PROMPT)
+    for name in lens.weights:
+        if (matrix := lens.weights[name]).ndim > 1 and matrix.any():
+            noise = torch.randn(matrix.shape, generator=torch.Generator().manual_seed(0))
+            with lens.weights.edited(lb.WeightEdit([(name, noise)])):
+                assert not torch.equal(lens.logits(PROMPT), before), name
+
+
 def test_unembedding_the_last_layer_gives_the_logits(each_lens):
     residuals = each_lens.capture(PROMPT, lb.Site("resid_post", tiny.LAYERS - 1))
     expected = each_lens.model(torch.tensor(PROMPT))[0]
